@@ -1,6 +1,7 @@
 """Sequences stored end to end, and the conversions to and from padded arrays."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int32, PyTree
 
+from jaxrnn.sequence._arrays import take_rows, unsharded
 from jaxrnn.sequence._steps import as_integers, check_lengths, clamp, concrete
 
 
@@ -36,7 +38,7 @@ class Ragged:
     max_length: int | None
 
     def __init__(self, values: Any, starts: Any, max_length: int | None = None) -> None:
-        values = _as_arrays(values)
+        values = as_arrays(values)
         rows = _count_rows(values)
         starts = as_integers("starts", starts)
         _check_starts_shape(starts)
@@ -53,7 +55,7 @@ class Ragged:
     def replace(self, **changes: Any) -> "Ragged":
         """Returns a copy with the named fields changed, as in ``r.replace(values=new_rows)``."""
         if changes.keys() == {"values"}:
-            values = _as_arrays(changes["values"])
+            values = as_arrays(changes["values"])
             rows, expected = _count_rows(values), _count_rows(self.values)
             if rows == expected:  # the offsets still hold, so do not wait for the device
                 return self.tree_unflatten(self.max_length, (values, self.starts))
@@ -86,7 +88,9 @@ def check_integer(name: str, value: Any, *, minimum: int | None = None) -> int:
     return int(array)
 
 
-def _as_arrays(tree: Any) -> PyTree[Array]:
+def as_arrays(tree: Any) -> PyTree[Array]:
+    """Converts a pytree's leaves to arrays. A nested list of numbers is one leaf."""
+
     def is_numbers(node: Any) -> bool:
         return isinstance(node, list) and all(
             isinstance(leaf, numbers.Number) for leaf in jax.tree.leaves(node)
@@ -153,12 +157,17 @@ def locate(r: Ragged) -> Rows:
             f"expected a Ragged, got {type(r).__name__}. sequence.unpad makes one from an array."
         )
     _check_starts_shape(r.starts)
-    rows, batch = _count_rows(r.values), r.starts.shape[0] - 1
+    return _locate(r.starts, _count_rows(r.values), r.max_length)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _locate(starts: Array, rows: int, max_length: int | None) -> Rows:
+    batch = len(starts) - 1
     # Traced offsets were never checked; this keeps even wrong ones from overlapping.
-    starts = jax.lax.cummax(clamp(r.starts, rows))
+    starts = jax.lax.cummax(clamp(unsharded(starts), rows))
     lengths = jnp.diff(starts, append=starts[-1:])
-    if r.max_length is not None:
-        lengths = jnp.minimum(lengths, min(r.max_length, rows))
+    if max_length is not None:
+        lengths = jnp.minimum(lengths, min(max_length, rows))
     ends_here = jnp.zeros(rows + 1, jnp.int32).at[starts[1:]].add(1)
     sequence = jnp.cumsum(ends_here, dtype=jnp.int32)[:rows]
     step = jnp.arange(rows, dtype=jnp.int32) - starts[sequence]
@@ -177,14 +186,6 @@ def require_max_length(r: Ragged) -> int:
     return r.max_length
 
 
-def take_rows(values: Array, index: Int32[Array, "..."], real: Bool[Array, "..."]) -> Array:
-    """Returns ``values[index]`` where ``real``, and zero, with no gradient, elsewhere."""
-    rows = values.shape[0]
-    if rows == 0:
-        return jnp.zeros(index.shape + values.shape[1:], values.dtype)
-    return jnp.take(values, jnp.where(real, index, rows), axis=0, mode="fill", fill_value=0)
-
-
 def pad_rows(r: Ragged, rows: PyTree[Array]) -> PyTree[Array]:
     """Pads a pytree of (N, ...) arrays to (B, max_length, ...) by the offsets of ``r``."""
     layout = locate(r)
@@ -199,7 +200,7 @@ def rows_like(r: Ragged, padded: PyTree[Array]) -> PyTree[Array]:
 
     def gather(leaf: Array) -> Array:
         batch, time = leaf.shape[:2]
-        flat = leaf.reshape(batch * time, *leaf.shape[2:])
+        flat = unsharded(leaf).reshape(batch * time, *leaf.shape[2:])
         return take_rows(flat, layout.sequence * time + layout.step, layout.real)
 
     return jax.tree.map(gather, padded)
@@ -224,7 +225,7 @@ def unpad(xs: Any, seq_lengths: Any) -> Ragged:
         xs: A ``(*batch, time, ...)`` array, or a pytree of them. Batch axes are flattened.
         seq_lengths: One length per sequence, shaped ``batch``.
     """
-    xs, lengths = _as_arrays(xs), as_integers("seq_lengths", seq_lengths)
+    xs, lengths = as_arrays(xs), as_integers("seq_lengths", seq_lengths)
     axes = lengths.ndim + 1
     shapes = [leaf.shape for leaf in jax.tree.leaves(xs)]
     if not shapes or any(len(s) < axes or s[:axes] != shapes[0][:axes] for s in shapes):
@@ -234,18 +235,10 @@ def unpad(xs: Any, seq_lengths: Any) -> Ragged:
         )
     *batch_shape, time = shapes[0][:axes]
     lengths = check_lengths(lengths, tuple(batch_shape), time)
-    xs, lengths = jax.tree.map(_unsharded, (xs, lengths))
+    xs, lengths = jax.tree.map(unsharded, (xs, lengths))
     batch = math.prod(batch_shape)
     starts = jnp.cumulative_sum(lengths.reshape(batch), dtype=jnp.int32, include_initial=True)
     flat = jax.tree.map(lambda leaf: leaf.reshape(batch * time, *leaf.shape[axes:]), xs)
     r = Ragged.tree_unflatten(time, (flat, starts))
     padded = jax.tree.map(lambda leaf: leaf.reshape(batch, time, *leaf.shape[axes:]), xs)
     return r.replace(values=rows_like(r, padded))
-
-
-def _unsharded(x: Array) -> Array:
-    """Packing moves rows between devices, which an Explicit mesh wants spelled out."""
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec):
-        return x
-    return jax.sharding.reshard(x, jax.NamedSharding(sharding.mesh, jax.P()))

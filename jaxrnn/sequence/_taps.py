@@ -1,0 +1,86 @@
+"""The arithmetic of row convolution, and of its derivative, in forms that XLA fuses.
+
+XLA's CPU backend runs a grouped convolution as a dense one, and the automatic derivative of a
+sum of shifted products writes one copy of the input per tap. Here the value and the input's
+gradient are each one elementwise pass, and the kernel's gradient is one pass and a small sum.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Num, Int32
+
+from jaxrnn.sequence._arrays import keep, take_steps
+
+# Steps whose products are added in registers before the kernel's gradient is reduced.
+_BLOCK = 16
+
+
+@jax.custom_jvp
+def weigh_ahead(
+    x: Num[Array, "*batch time features"],
+    kernel: Num[Array, "taps features"],
+    remaining: Int32[Array, "*batch time 1"],
+) -> Num[Array, "*batch time features"]:
+    """Returns ``y[t]``, the sum of ``kernel[k] * x[t + k]`` over ``k < remaining[t]``."""
+    taps = jnp.expand_dims(kernel, range(1, x.ndim))
+    steps = jnp.arange(x.shape[-2], dtype=jnp.int32)
+    terms = [keep(remaining > k, take_steps(x, steps + k) * tap) for k, tap in enumerate(taps)]
+    return functools.reduce(jnp.add, terms)
+
+
+@functools.partial(weigh_ahead.defjvp, symbolic_zeros=True)
+def _weigh_ahead_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (x, kernel, remaining), (dx, dkernel, _) = primals, tangents
+    terms = []
+    if not isinstance(dx, SymbolicZero):
+        terms.append(_weigh_by_taps(dx, kernel, remaining))
+    if not isinstance(dkernel, SymbolicZero):
+        terms.append(_weigh_by_blocks(x, dkernel, remaining))
+    # Without the barriers, XLA recomputes y, and its cotangent, for each tap that reads them.
+    y, dy = weigh_ahead(x, kernel, remaining), functools.reduce(jnp.add, terms)
+    return jax.lax.optimization_barrier(y), jax.lax.optimization_barrier(dy)
+
+
+def _weigh_by_taps(x: Array, kernel: Array, remaining: Array) -> Array:
+    """The same sum, written so that its transpose in ``x`` is one pass of gathers."""
+    steps = jnp.arange(x.shape[-2], dtype=jnp.int32)
+    y = jnp.zeros_like(x)
+    for k, tap in enumerate(jnp.expand_dims(kernel, range(1, x.ndim))):
+        # Before step k there is no reader, and no step has this many after it.
+        needed = jnp.expand_dims(jnp.where(steps < k, len(steps), k), (*range(x.ndim - 2), -1))
+        is_read = take_steps(remaining, steps - k) > needed
+        y = _add_steps(y, steps - k, keep(is_read, keep(is_read, x) * tap))
+    return y
+
+
+# The windows hold K copies of x; recomputing keeps them from being saved for the backward pass.
+@functools.partial(jax.checkpoint, prevent_cse=False)
+def _weigh_by_blocks(x: Array, kernel: Array, remaining: Array) -> Array:
+    """The same sum, written so that its transpose in ``kernel`` reduces block by block."""
+    time, batch_axes = x.shape[-2], tuple(range(x.ndim - 2))
+    ahead = jnp.arange(len(kernel), dtype=jnp.int32)[None]
+    firsts = _BLOCK * jnp.arange(-(-time // _BLOCK), dtype=jnp.int32)[:, None]
+    lanes = [firsts + j for j in range(min(_BLOCK, time))]
+    reads = [
+        take_steps(remaining, steps)
+        > jnp.expand_dims(jnp.where(steps < time, ahead, time), (*batch_axes, -1))
+        for steps in lanes
+    ]
+    # Transposed, this select ends the fusion that adds a block's products. Without it, the
+    # reduction takes in those additions, and each of their operands is written to memory.
+    kernel = jnp.expand_dims(kernel, (*batch_axes, -3))
+    kernel = keep(functools.reduce(jnp.logical_or, reads), kernel)
+    y = jnp.zeros_like(x)
+    for steps, is_read in zip(lanes, reads, strict=True):
+        window = keep(is_read, take_steps(x, steps + ahead))
+        y = _add_steps(y, steps[:, 0], keep(is_read, window * kernel).sum(-2))
+    return y
+
+
+def _add_steps(y: Array, steps: Array, updates: Array) -> Array:
+    """The transpose of :func:`take_steps`, added to ``y``."""
+    return y.at[..., steps, :].add(updates, mode="clip", wrap_negative_indices=False)

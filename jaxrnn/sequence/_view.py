@@ -1,0 +1,149 @@
+"""One view of padded and ragged batches, so that each operation is written once for both.
+
+A view holds the values as ``(..., steps, features)``: a padded batch as it came, a ragged one as
+a single run of N steps. What is known of each step has the shape ``(..., steps, 1)``.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int32
+
+from jaxrnn.sequence._arrays import keep, spec_of, take_rows, unsharded, with_spec
+from jaxrnn.sequence._ragged import Ragged, locate
+from jaxrnn.sequence._steps import as_array, check_flags, check_lengths, real_steps
+
+# Rows of a Ragged that are added one after another, before their partial sums are.
+_RUN = 512
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PaddedView:
+    """Sequences along the batch axes. What is reduced per sequence is ``(*batch, 1, features)``."""
+
+    values: Array
+    real: Bool[Array, "*batch steps 1"]
+    step: Int32[Array, "*batch steps 1"]
+    remaining: Int32[Array, "*batch steps 1"]  # steps left, this one included; ignores a mask
+
+    def sum(self, x: Array) -> Array:
+        return keep(self.real, x).sum(-2, keepdims=True, dtype=x.dtype)
+
+    def max(self, x: Array, floor: Any) -> Array:
+        return jnp.where(self.real, x, floor).max(-2, keepdims=True, initial=floor)
+
+    def spread(self, reduced: Array) -> Array:
+        return reduced
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RaggedView:
+    """Sequences end to end. What is reduced per sequence is ``(batch, features)``."""
+
+    values: Array
+    real: Bool[Array, "steps 1"]
+    step: Int32[Array, "steps 1"]
+    remaining: Int32[Array, "steps 1"]
+    sequence: Int32[Array, " steps"]  # `batch` for a row that is not real, which drops it
+    batch: int = dataclasses.field(metadata={"static": True})
+
+    def sum(self, x: Array) -> Array:
+        if self.batch == 0:  # JAX cannot transpose a scatter into nothing
+            return x[:0]
+        if len(x) <= _RUN:
+            return jax.ops.segment_sum(x, self.sequence, self.batch)
+        # A scatter adds in order, so on its own it would lose digits on a long sequence.
+        runs = self.batch + len(x) // _RUN
+        run = self.sequence + jnp.arange(len(x), dtype=jnp.int32) // _RUN
+        run = jnp.where(self.real[:, 0], run, runs)
+        owner = jnp.full(runs, self.batch, jnp.int32).at[run].set(self.sequence, mode="drop")
+        return jax.ops.segment_sum(jax.ops.segment_sum(x, run, runs), owner, self.batch)
+
+    def max(self, x: Array, floor: Any) -> Array:
+        peaks = jnp.full((self.batch, x.shape[1]), floor, x.dtype)
+        return peaks.at[self.sequence].max(x, mode="drop")
+
+    def spread(self, reduced: Array) -> Array:
+        return take_rows(reduced, self.sequence, self.real[:, 0])
+
+
+View = PaddedView | RaggedView
+
+
+def view_of(x: Any, seq_lengths: Any, mask: Any = None) -> View:
+    """Validates an operation's input, in either form."""
+    if isinstance(x, Ragged):
+        return _ragged_view(x, seq_lengths, mask)
+    x = as_numbers("x", x)
+    if x.ndim < 2:
+        raise ValueError(f"x must be (*batch, time, features) or a Ragged, got shape {x.shape}.")
+    *batch, time, _ = x.shape
+    hint = (
+        f"x of shape {x.shape} is read as (*batch, time, features); "
+        "for one number per step, pass x[..., None]."
+    )
+    if mask is not None:
+        mask = check_flags("mask", mask, (*batch, time), hint=hint)
+    if seq_lengths is not None:
+        seq_lengths = check_lengths(seq_lengths, tuple(batch), time, hint=hint)
+    return _padded_view(x, seq_lengths, mask)
+
+
+@jax.jit
+def _padded_view(x: Array, lengths: Array | None, mask: Array | None) -> PaddedView:
+    *batch, time, _ = x.shape
+    *batch_spec, _, feature_spec = spec_of(x)
+    x = with_spec(x, (*batch_spec, None, feature_spec), x)
+    if lengths is None:
+        lengths = jnp.full(batch, time, jnp.int32)
+    lengths = with_spec(lengths, tuple(batch_spec), x)
+    if mask is not None:
+        mask = with_spec(mask, (*batch_spec, None), x)
+    real = real_steps(lengths, mask, time)
+    assert real is not None
+    step = jnp.arange(time, dtype=jnp.int32).reshape(*(1 for _ in batch), time, 1)
+    return PaddedView(x, real[..., None], step, jnp.maximum(lengths[..., None, None] - step, 0))
+
+
+def _ragged_view(r: Ragged, seq_lengths: Any, mask: Any) -> RaggedView:
+    if seq_lengths is not None:
+        raise ValueError("seq_lengths cannot be given with a Ragged, whose starts fix the lengths.")
+    layout, values = locate(r), unsharded(as_numbers("the Ragged's values", r.values))
+    rows, batch, real = len(values), len(layout.lengths), layout.real
+    if mask is not None:
+        hint = "With a Ragged, that is one per row."
+        real &= unsharded(check_flags("mask", mask, (rows,), hint=hint))
+    return RaggedView(
+        values.reshape(rows, math.prod(values.shape[1:])),
+        real[:, None],
+        layout.step[:, None],
+        layout.remaining[:, None],
+        jnp.where(real, layout.sequence, batch),
+        batch,
+    )
+
+
+def as_numbers(name: str, value: Any) -> Array:
+    """Converts an argument that must be one array of numbers."""
+    array = None if isinstance(value, dict | tuple) else as_array(name, value)
+    if array is None or not (array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number)):
+        got = type(value).__name__ if array is None else f"dtype {array.dtype}"
+        raise ValueError(f"{name} must be one array of numbers, got {got}.")
+    return jnp.asarray(array)
+
+
+def feature_count(x: Any, view: View) -> int:
+    """Returns D, for an operation that needs exactly one feature axis."""
+    if isinstance(x, Ragged) and x.values.ndim != 2:
+        raise ValueError(f"the Ragged's values must be (N, features), got shape {x.values.shape}.")
+    return view.values.shape[-1]
+
+
+def in_form_of(x: Any, values: Array) -> Any:
+    """Returns one result per step in the form that ``x`` came in."""
+    return x.replace(values=values) if isinstance(x, Ragged) else values
