@@ -1,7 +1,7 @@
 """Reductions over time: pooling and softmax."""
 
 import functools
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,9 @@ from jaxtyping import Array, Int32
 
 from jaxrnn.sequence._arrays import keep, sum_dtypes
 from jaxrnn.sequence._ragged import Ragged
-from jaxrnn.sequence._view import View, view_of
+from jaxrnn.sequence._view import Batch, View, in_form_of, view_of
 
 Mode = Literal["max", "mean", "sum", "sqrt", "first", "last"]
-Batch = TypeVar("Batch", Array, Ragged)
 
 
 def pool(x: ArrayLike | Ragged, mode: Mode, *, seq_lengths: Any = None, mask: Any = None) -> Array:
@@ -60,7 +59,7 @@ def softmax(x: Batch, *, seq_lengths: Any = None, mask: Any = None) -> Batch:
     are those of :func:`pool`, so padded scores with one number per step need a last axis of 1.
     """
     weights = _softmax(_ordered(view_of(x, seq_lengths, mask)))
-    return x.replace(values=weights.reshape(x.values.shape)) if isinstance(x, Ragged) else weights
+    return in_form_of(x, weights.reshape(x.values.shape) if isinstance(x, Ragged) else weights)
 
 
 def _ordered(view: View) -> View:
@@ -116,7 +115,7 @@ def _pool(view: View, mode: Mode) -> Array:
 @jax.jit
 def _max_pool(view: View) -> tuple[Array, Array]:
     x, steps, position = view.values, view.values.shape[-2], _positions(view)
-    # The barrier has x computed once: fused twice, it could round two ways and miss its own peak.
+    # Asks for x to be computed once: fused twice, it could round two ways and miss its own peak.
     x = jax.lax.optimization_barrier(jax.lax.stop_gradient(x).astype(sum_dtypes(x)[0]))
     floor = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
     at_peak = x == view.spread(view.max(x, np.array(floor, x.dtype)))

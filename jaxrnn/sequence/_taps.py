@@ -2,32 +2,59 @@
 
 XLA's CPU backend runs a grouped convolution as a dense one, and the automatic derivative of a
 sum of shifted products writes one copy of the input per tap. Here the value and the input's
-gradient are each one elementwise pass, and the kernel's gradient is one pass and a small sum.
+gradient are each one vectorised pass, and the kernel's gradient is one pass and a small sum.
+The rule is a JVP, left to JAX to transpose, so that forward mode and higher orders work.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Num, Int32
+from jaxtyping import Array, Int32, Num
 
 from jaxrnn.sequence._arrays import keep, take_steps
 
 # Steps whose products are added in registers before the kernel's gradient is reduced.
 _BLOCK = 16
 
+# The windows hold K copies of x; recomputing keeps them from being saved for the transpose.
+_recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
+
+
+def _fenced(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Keeps XLA's CPU backend from fusing a function, or its transpose, with its neighbours.
+
+    Fused, a sum over K taps is recomputed for each tap of whatever reads it. In JAX 0.10 an
+    optimisation barrier is dropped before fusion, but a conditional on its result stays.
+    """
+
+    def fenced(*arguments: Array) -> Array:
+        always = jax.lax.platform_dependent(
+            cpu=lambda: jax.lax.optimization_barrier(jnp.array(True)),
+            default=lambda: jnp.array(True),
+        )
+        return jax.lax.cond(always, _recomputed(function), _recomputed(never), *arguments)
+
+    def never(x: Array, kernel: Array, remaining: Array) -> Array:
+        # Uses every argument, so as to have the result's type inside shard_map.
+        return keep(remaining > 0, x * jnp.expand_dims(kernel[0], range(x.ndim - 1)))
+
+    return functools.wraps(function)(fenced)
+
 
 @jax.custom_jvp
+@_fenced
 def weigh_ahead(
     x: Num[Array, "*batch time features"],
     kernel: Num[Array, "taps features"],
     remaining: Int32[Array, "*batch time 1"],
 ) -> Num[Array, "*batch time features"]:
     """Returns ``y[t]``, the sum of ``kernel[k] * x[t + k]`` over ``k < remaining[t]``."""
-    taps = jnp.expand_dims(kernel, range(1, x.ndim))
     steps = jnp.arange(x.shape[-2], dtype=jnp.int32)
+    taps = jnp.expand_dims(kernel, range(1, x.ndim))
     terms = [keep(remaining > k, take_steps(x, steps + k) * tap) for k, tap in enumerate(taps)]
     return functools.reduce(jnp.add, terms)
 
@@ -40,31 +67,29 @@ def _weigh_ahead_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
         terms.append(_weigh_by_taps(dx, kernel, remaining))
     if not isinstance(dkernel, SymbolicZero):
         terms.append(_weigh_by_blocks(x, dkernel, remaining))
-    # Without the barriers, XLA recomputes y, and its cotangent, for each tap that reads them.
-    y, dy = weigh_ahead(x, kernel, remaining), functools.reduce(jnp.add, terms)
-    return jax.lax.optimization_barrier(y), jax.lax.optimization_barrier(dy)
+    return weigh_ahead(x, kernel, remaining), functools.reduce(jnp.add, terms)
 
 
+@_fenced
 def _weigh_by_taps(x: Array, kernel: Array, remaining: Array) -> Array:
     """The same sum, written so that its transpose in ``x`` is one pass of gathers."""
     steps = jnp.arange(x.shape[-2], dtype=jnp.int32)
     y = jnp.zeros_like(x)
     for k, tap in enumerate(jnp.expand_dims(kernel, range(1, x.ndim))):
-        # Before step k there is no reader, and no step has this many after it.
-        needed = jnp.expand_dims(jnp.where(steps < k, len(steps), k), (*range(x.ndim - 2), -1))
-        is_read = take_steps(remaining, steps - k) > needed
+        has_reader = jnp.expand_dims(steps >= k, (*range(x.ndim - 2), -1))
+        is_read = has_reader & (take_steps(remaining, steps - k) > k)
         y = _add_steps(y, steps - k, keep(is_read, keep(is_read, x) * tap))
     return y
 
 
-# The windows hold K copies of x; recomputing keeps them from being saved for the backward pass.
-@functools.partial(jax.checkpoint, prevent_cse=False)
+@_fenced
 def _weigh_by_blocks(x: Array, kernel: Array, remaining: Array) -> Array:
     """The same sum, written so that its transpose in ``kernel`` reduces block by block."""
     time, batch_axes = x.shape[-2], tuple(range(x.ndim - 2))
     ahead = jnp.arange(len(kernel), dtype=jnp.int32)[None]
     firsts = _BLOCK * jnp.arange(-(-time // _BLOCK), dtype=jnp.int32)[:, None]
     lanes = [firsts + j for j in range(min(_BLOCK, time))]
+    # The last block may run past the end, where no step has `time` more to read.
     reads = [
         take_steps(remaining, steps)
         > jnp.expand_dims(jnp.where(steps < time, ahead, time), (*batch_axes, -1))

@@ -6,7 +6,7 @@ a single run of N steps. What is known of each step has the shape ``(..., steps,
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from jaxtyping import Array, Bool, Int32
 from jaxrnn.sequence._arrays import keep, spec_of, take_rows, unsharded, with_spec
 from jaxrnn.sequence._ragged import Ragged, locate
 from jaxrnn.sequence._steps import as_array, check_flags, check_lengths, real_steps
+
+Batch = TypeVar("Batch", Array, Ragged)
 
 # Rows of a Ragged that are added one after another, before their partial sums are.
 _RUN = 512

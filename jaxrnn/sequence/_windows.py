@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,8 @@ from jaxtyping import Array, Bool
 from jaxrnn.sequence._arrays import keep, spec_of, sum_dtypes, take_steps, with_spec
 from jaxrnn.sequence._ragged import Ragged, check_integer
 from jaxrnn.sequence._taps import weigh_ahead
-from jaxrnn.sequence._view import View, as_numbers, feature_count, in_form_of, view_of
+from jaxrnn.sequence._view import Batch, View, as_numbers, feature_count, in_form_of, view_of
 
-Batch = TypeVar("Batch", Array, Ragged)
 Activation = Callable[[Array], Array]
 
 
@@ -163,7 +162,9 @@ def _activate(y: Array, real: Array, activation: Activation | None, dtype: jnp.d
 
 @jax.jit
 def _convolve_chunk(view: View, kernel: Array, tail: _Tail | None) -> tuple[_Tail, Array, Array]:
-    chunk, time = _Tail(keep(view.real, view.values), view.real), view.values.shape[-2]
+    # Inside shard_map, the flags must vary as the values do for a tail to be a scan's carry.
+    real = view.real & jnp.ones_like(view.values, bool, shape=())
+    chunk, time = _Tail(keep(real, view.values), real), view.values.shape[-2]
 
     def join(new: Array, old: Array | None = None) -> Array:
         if old is None:
