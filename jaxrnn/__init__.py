@@ -1,0 +1,33 @@
+"""Fast recurrent networks for JAX, exact on ragged batches and under every transform."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from jaxrnn import sequence
+from jaxrnn.cells import Cell, GRUCell, LSTMCarry, LSTMCell, SimpleCell
+from jaxrnn.recurrence import Stack, unroll
+
+if TYPE_CHECKING:
+    from jaxrnn import compat as compat
+    from jaxrnn import interop as interop
+    from jaxrnn import linen as linen
+    from jaxrnn import nnx as nnx
+
+__all__ = [
+    "Cell",
+    "GRUCell",
+    "LSTMCarry",
+    "LSTMCell",
+    "SimpleCell",
+    "Stack",
+    "sequence",
+    "unroll",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # Loaded on first use, so that the functional API does not import Flax.
+    if name in ("compat", "interop", "linen", "nnx"):
+        return importlib.import_module(f"jaxrnn.{name}")
+    raise AttributeError(f"module 'jaxrnn' has no attribute {name!r}")

@@ -1,0 +1,23 @@
+"""Inside ``shard_map``, gives a call's arrays the same varying axes."""
+
+import jax
+from jaxtyping import PyTree
+
+
+def vary_alike(tree: PyTree) -> PyTree:
+    """Marks every leaf as varying over each manual axis that any leaf varies over.
+
+    A loop needs this of its carry and a kernel of all operands. For parameters it also puts the
+    sum of their gradients over devices after the loop, not in it.
+    """
+
+    def axes(leaf: jax.Array) -> frozenset[str]:
+        return jax.typeof(leaf).manual_axis_type.varying
+
+    union = frozenset().union(*map(axes, jax.tree.leaves(tree)))
+
+    def vary(leaf: jax.Array) -> jax.Array:
+        missing = tuple(sorted(union - axes(leaf)))
+        return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(vary, tree)

@@ -1,0 +1,84 @@
+"""The contract between a cell and everything that runs it."""
+
+import abc
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray, PyTree
+
+
+class Cell(abc.ABC):
+    """One time step of a recurrence, as pure functions.
+
+    A subclass writes :meth:`init`, :meth:`initial_carry` and :meth:`step`. Padding, resets,
+    reversal, layers, directions and checkpointing then come from :func:`unroll` and
+    :class:`Stack`. A cell holds no arrays; make it a frozen dataclass, and calls outside
+    ``jit`` reuse their compiled code.
+
+    Attributes:
+        num_feature_axes: How many trailing axes of ``x`` are not batch: 3 for images, 0 for
+            token ids. For a pytree ``x``, one number for all leaves or a pytree of numbers.
+        uses_context: If true, :meth:`step` also receives ``context=``, the same pytree at every
+            step.
+        uses_key: If true, :meth:`step` also receives ``key=``: a fresh key at every step, or
+            ``None`` when the caller gave none.
+    """
+
+    num_feature_axes: Any = 1
+    uses_context: bool = False
+    uses_key: bool = False
+
+    @abc.abstractmethod
+    def init(self, key: PRNGKeyArray, in_features: Any) -> PyTree:
+        """Returns new parameters.
+
+        Args:
+            key: The source of all randomness.
+            in_features: The input without its batch axes: a width, a shape, or a pytree of
+                :class:`jax.ShapeDtypeStruct`.
+        """
+
+    @abc.abstractmethod
+    def initial_carry(self, batch_shape: tuple[int, ...]) -> PyTree:
+        """Returns the state before the first step. Every leaf starts with ``batch_shape``."""
+
+    @abc.abstractmethod
+    def step(self, params: PyTree, carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
+        """Returns ``(carry, y)`` for one input ``x``, which may have any number of batch axes."""
+
+    def padding_input(self, x: PyTree) -> PyTree:
+        """Returns what a skipped step is fed in place of ``x``.
+
+        The result is thrown away, but a NaN in it or in its derivative would reach the
+        gradients. Override this if the step is not finite at zero, the default.
+        """
+        return jax.tree.map(jnp.zeros_like, x)
+
+    def project_input(self, params: PyTree, x: PyTree) -> PyTree:
+        """Returns the part of :meth:`step` that does not need the carry.
+
+        A schedule may call this once for all steps, with time as one more batch axis. Override
+        it together with :meth:`step_projected`.
+        """
+        return x
+
+    def step_projected(
+        self, params: PyTree, carry: PyTree, projected: PyTree, **extras: Any
+    ) -> tuple[PyTree, PyTree]:
+        """Finishes :meth:`step` from :meth:`project_input`'s result and the step's keywords."""
+        return self.step(params, carry, projected, **extras)
+
+
+def splits_input(cell: Cell) -> bool:
+    """Whether ``step_projected`` may stand in for ``step``.
+
+    It may not when a subclass has changed ``step`` alone: the inherited halves would then
+    compute the parent's step.
+    """
+    for cls in type(cell).__mro__:
+        if "step_projected" in vars(cls):
+            return cls is not Cell
+        if "step" in vars(cls):
+            return False
+    return False

@@ -1,0 +1,66 @@
+"""Brings a caller's carry to the form that a cell's step works on."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from jaxrnn.cells._base import Cell
+from jaxrnn.cells._precision import is_floating
+
+
+def show_shapes(tree: PyTree) -> str:
+    """Prints a pytree with each leaf replaced by its shape."""
+    text = str(jax.tree.map(lambda leaf: str(jnp.shape(leaf)), tree))
+    return text.replace("'(", "(").replace(")'", ")")
+
+
+def _without_tuple_names(tree: PyTree) -> PyTree:
+    """The structure alone, in which named tuples, tuples and lists stand for each other."""
+
+    def is_sequence(node: Any) -> bool:
+        return isinstance(node, tuple | list)
+
+    def plain(node: Any) -> Any:
+        return tuple(map(_without_tuple_names, node)) if is_sequence(node) else 0
+
+    return jax.tree.map(plain, tree, is_leaf=is_sequence)
+
+
+def fit_carry(
+    name: str, carry: PyTree, cell: Cell, batch_shape: tuple[int, ...], dtype: Any, hint: str = ""
+) -> PyTree:
+    """Returns ``carry`` with the batch axes and the cell's own containers, floats in ``dtype``.
+
+    ``None`` stands for the cell's initial carry.
+    """
+    default = cell.initial_carry(batch_shape)
+    wanted, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, default))
+    rank = len(batch_shape)
+    if any(leaf.shape[:rank] != batch_shape for leaf in wanted):
+        raise ValueError(
+            f"Every leaf of {type(cell).__name__}.initial_carry({batch_shape}) must start with "
+            f"the batch axes {batch_shape}, got {show_shapes(default)}."
+        )
+    leaves = wanted if carry is None else [jnp.asarray(v) for v in jax.tree.leaves(carry)]
+    if carry is not None:
+        # Another library's named state, such as (hidden, cell), may be in another order.
+        fields = {getattr(tree, "_fields", None) for tree in (carry, default)} - {None}
+        if len(fields) > 1 or _without_tuple_names(carry) != _without_tuple_names(default):
+            raise ValueError(
+                f"{name} must be built like {show_shapes(default)}, got {show_shapes(carry)}."
+            )
+        shapes = [leaf.shape for leaf in leaves]
+        if shapes not in ([w.shape for w in wanted], [w.shape[rank:] for w in wanted]):
+            if shapes[::-1] == [w.shape for w in wanted]:
+                hint = " Its parts are in the wrong order."
+            raise ValueError(
+                f"{name} must have the shapes {show_shapes(default)} for a batch of shape "
+                f"{batch_shape}, or those without the batch axes to be shared by all rows, got "
+                f"{show_shapes(carry)}.{hint}"
+            )
+    return structure.unflatten(
+        jnp.broadcast_to(leaf.astype(dtype if is_floating(like) else like.dtype), like.shape)
+        for leaf, like in zip(leaves, wanted, strict=True)
+    )

@@ -1,0 +1,46 @@
+"""Checks on the fields that cells and stacks are built from."""
+
+import numbers
+import operator
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def check_positive(name: str, value: Any) -> None:
+    """Raises unless ``value`` is a positive integer."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a positive integer, got {value!r}.")
+
+
+def check_clip(clip: Any) -> None:
+    """Raises unless ``clip`` is ``None`` or a positive number."""
+    if clip is not None and not (isinstance(clip, numbers.Real) and float(clip) > 0):
+        raise ValueError(f"clip must be a positive number or None, got {clip!r}.")
+
+
+def check_function(name: str, value: Any) -> None:
+    """Raises unless an activation or initialiser can be called."""
+    if not callable(value):
+        example = "jax.nn.initializers.zeros" if name.endswith("_init") else "jax.nn.relu"
+        raise ValueError(f"{name} must be a function such as {example}, got {value!r}.")
+
+
+def input_width(in_features: Any) -> int:
+    """Reads the width of a vector input from any form of ``in_features``."""
+    shape = in_features.shape if isinstance(in_features, jax.ShapeDtypeStruct) else in_features
+    if isinstance(shape, tuple | list) and len(shape) == 1:
+        shape = shape[0]
+    if isinstance(shape, np.ndarray | jax.Array) or not isinstance(shape, numbers.Integral):
+        raise ValueError(
+            "in_features must be the width of one input vector, such as xs.shape[-1], "
+            f"got {in_features!r}."
+        )
+    check_positive("in_features", shape)
+    return operator.index(shape)
+
+
+def batch_tuple(batch_shape: Any) -> tuple[int, ...]:
+    """Reads ``batch_shape``, which may be one integer, as shapes may in NumPy."""
+    return tuple(batch_shape) if isinstance(batch_shape, tuple | list) else (batch_shape,)

@@ -1,0 +1,41 @@
+"""Which floating type holds what.
+
+State and sums are never narrower than float32. A half-precision input makes the operands of the
+matrix products, and the outputs, half precision too.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+
+def is_floating(leaf: Any) -> bool:
+    """Whether a pytree leaf is a real floating array."""
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def carry_dtype(*trees: PyTree) -> np.dtype:
+    """The widest of float32 and the floating leaves' types."""
+    wide = any(is_floating(v) and v.dtype.itemsize == 8 for v in jax.tree.leaves(trees))
+    return np.dtype(jnp.result_type(float) if wide else np.float32)
+
+
+def product_dtype(params: PyTree, x: Array) -> np.dtype:
+    """The type of a built-in cell's outputs, and of the operands of its products."""
+    return x.dtype if x.dtype in (jnp.bfloat16, jnp.float16) else carry_dtype(params, x)
+
+
+def cast_floats(tree: PyTree, dtype: Any) -> PyTree:
+    """Converts the floating leaves, and leaves the others alone."""
+    return jax.tree.map(lambda v: jnp.asarray(v, dtype) if is_floating(v) else v, tree)
+
+
+def matmul(
+    operand: Float[Array, "*batch m"], matrix: Float[Array, "m n"], dtype: Any
+) -> Float[Array, "*batch n"]:
+    """Multiplies in ``dtype`` and sums in at least float32."""
+    sums = np.float64 if dtype == np.float64 else np.float32
+    return jnp.matmul(operand.astype(dtype), matrix.astype(dtype), preferred_element_type=sums)

@@ -1,0 +1,101 @@
+"""Checks that a cell, its parameters and an input fit together, without computing anything."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from jaxrnn.backends.xla._step import step_keywords
+from jaxrnn.cells import Cell
+from jaxrnn.cells._base import splits_input
+from jaxrnn.cells._carry import show_shapes
+from jaxrnn.cells._dense import DenseCell
+from jaxrnn.cells._precision import product_dtype
+
+
+def features_of(xs: PyTree, leading: int) -> PyTree:
+    """Describes one step of one row: the leaves without their first ``leading`` axes."""
+    return jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape[leading:], v.dtype), xs)
+
+
+def with_batch(features: PyTree, batch_shape: tuple[int, ...]) -> PyTree:
+    """Undoes :func:`features_of`."""
+    return jax.tree.map(lambda v: jax.ShapeDtypeStruct(batch_shape + v.shape, v.dtype), features)
+
+
+def as_in_features(features: PyTree) -> Any:
+    """The plainest form that ``Cell.init`` takes: a width, a shape, or the pytree itself."""
+    if not isinstance(features, jax.ShapeDtypeStruct):
+        return features
+    return features.shape[0] if len(features.shape) == 1 else features.shape
+
+
+def check_step(
+    cell: Cell,
+    params: PyTree,
+    carry: PyTree,
+    xs: PyTree,
+    batch_shape: tuple[int, ...],
+    context: PyTree,
+    name: str = "params",
+) -> PyTree:
+    """Raises unless the cell can step on ``xs``. Returns the features of its output.
+
+    ``xs`` has the batch axes and a time axis.
+    """
+    if isinstance(cell, DenseCell) and splits_input(cell):
+        cell.check_input(params, xs, name, "xs")
+        return jax.ShapeDtypeStruct((cell.out_features,), product_dtype(params, xs))
+    if cell.uses_context and context is None:
+        raise ValueError(f"{type(cell).__name__} has uses_context set, but context is None.")
+    features = features_of(xs, len(batch_shape) + 1)
+    who = f"{type(cell).__name__}.step"
+
+    def step(params: PyTree, carry: PyTree, x: PyTree, context: PyTree) -> Any:
+        return cell.step(params, carry, x, **step_keywords(cell, context, jax.random.key(0)))
+
+    try:
+        result = jax.eval_shape(step, params, carry, with_batch(features, batch_shape), context)
+    except (TypeError, ValueError, KeyError, IndexError) as error:
+        raise ValueError(
+            f"{who} failed on xs with features {show_shapes(features)}, a carry "
+            f"{show_shapes(carry)} and {name} {show_shapes(params)}"
+            f"{_expected_params(cell, params, features)}: {error!r}"
+        ) from error
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ValueError(f"{who} must return (carry, y), got {show_shapes(result)}.")
+    new, y = result
+    if [v.shape for v in jax.tree.leaves(new)] != [v.shape for v in jax.tree.leaves(carry)]:
+        raise ValueError(
+            f"{who} must return (carry, y) with a carry shaped like the one it got, "
+            f"{show_shapes(carry)}, got {show_shapes(new)} for xs with features "
+            f"{show_shapes(features)}."
+        )
+    for before, after in zip(jax.tree.leaves(carry), jax.tree.leaves(new), strict=True):
+        if _kind(after.dtype) > _kind(before.dtype):
+            raise ValueError(
+                f"{who} turned a carry of type {before.dtype} into {after.dtype}; "
+                "initial_carry must already have that type."
+            )
+    if any(v.shape[: len(batch_shape)] != batch_shape for v in jax.tree.leaves(y)):
+        raise ValueError(
+            f"Every output of {who} must start with the batch axes {batch_shape}, "
+            f"got {show_shapes(y)}."
+        )
+    return features_of(y, len(batch_shape))
+
+
+def _kind(dtype: Any) -> int:
+    """Ranks types so that converting downward loses more than precision."""
+    return sum(jnp.issubdtype(dtype, k) for k in (jnp.number, jnp.inexact, jnp.complexfloating))
+
+
+def _expected_params(cell: Cell, params: PyTree, features: PyTree) -> str:
+    """Names the parameters that ``init`` would make, if they differ from those given."""
+    try:
+        made = jax.eval_shape(lambda: cell.init(jax.random.key(0), as_in_features(features)))
+    except (TypeError, ValueError, KeyError, IndexError, AttributeError):
+        return ""
+    same = show_shapes(made) == show_shapes(params)
+    return "" if same else f", where init makes {show_shapes(made)}"

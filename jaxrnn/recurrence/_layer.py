@@ -1,0 +1,124 @@
+"""Runs one layer: prepares each direction for a backend, and finishes what comes back."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from jaxrnn.backends._choice import choose
+from jaxrnn.backends._layer import Direction, Layer, Operands, Outcome
+from jaxrnn.backends._varying import vary_alike
+from jaxrnn.backends.xla._loop import real_flags
+from jaxrnn.backends.xla._step import both, where
+from jaxrnn.cells import Cell
+from jaxrnn.cells._carry import fit_carry
+from jaxrnn.cells._precision import carry_dtype
+from jaxrnn.recurrence._arguments import Settings, Steps
+from jaxrnn.recurrence._checkpoint import checkpointed
+from jaxrnn.recurrence._contract import check_step, with_batch
+from jaxrnn.recurrence._sharding import follow_batch, mesh_of
+
+
+class Pass(NamedTuple):
+    """One direction of a layer, as the caller gave it. ``None`` carries are the cell's own."""
+
+    cell: Cell
+    params: PyTree
+    reverse: bool = False
+    initial_carry: PyTree = None
+    reset_carry: PyTree = None
+    key: Any = None
+    params_name: str = "params"  # these two name the arguments in errors
+    carry_index: str = ""
+
+
+def run_layer(
+    passes: Sequence[Pass], xs: PyTree, steps: Steps, settings: Settings, context: PyTree
+) -> list[tuple[PyTree, PyTree]]:
+    """Returns ``(carry, ys)`` for each pass over ``xs``."""
+    if len(passes) > 1 and passes[0].cell != passes[1].cell:
+        return [run_layer([one], xs, steps, settings, context)[0] for one in passes]
+    cell, batch = passes[0].cell, settings.batch_shape
+    reverse = tuple(bool(one.reverse) for one in passes)
+    layer = Layer(cell, reverse, len(batch), settings.time_major, settings.every_carry)
+    with mesh_of(xs), jax.named_scope(type(cell).__name__):
+        call = Operands(xs, (), steps.lengths, steps.mask, context if cell.uses_context else None)
+        directions, outputs = zip(
+            *(prepare(one, layer, call, steps.resets, settings) for one in passes), strict=True
+        )
+        call = vary_alike(follow_batch(layer, call._replace(directions=directions)))
+        backend = choose(settings.implementation, layer, call)
+        if settings.time == 0:
+            outcomes = map(_no_steps, call.directions, outputs, [settings] * len(passes))
+        elif settings.checkpoint_every:
+            outcomes = checkpointed(backend, layer, call, settings.checkpoint_every)
+        else:
+            outcomes = backend.run(layer, call)
+        return [
+            (_hold(layer, call, index, carries) if settings.every_carry else carry, ys)
+            for index, (carry, ys, carries) in enumerate(outcomes)
+        ]
+
+
+def prepare(
+    one: Pass, layer: Layer, call: Operands, resets: Array | None, settings: Settings
+) -> tuple[Direction, PyTree]:
+    """Checks a pass. Returns it as a backend takes it, and the features of its output."""
+    cell, batch = one.cell, settings.batch_shape
+    dtype = carry_dtype(one.params, call.xs)
+    hint = f" xs was read as {settings.time} steps, with time_major={settings.time_major}."
+    initial, reset_carry = (
+        fit_carry(name + one.carry_index, carry, cell, batch, dtype, hint)
+        for name, carry in (("initial_carry", one.initial_carry), ("reset_carry", one.reset_carry))
+    )
+    output = check_step(cell, one.params, initial, call.xs, batch, call.context, one.params_name)
+    if resets is not None and one.reverse and settings.time:
+        resets = _resets_in_reverse(resets, real_flags(layer, call), layer.time_axis)
+    keyed = cell.uses_key and one.key is not None
+    keys = jax.random.split(one.key, settings.time) if keyed else None
+    reset_carry = None if resets is None else reset_carry
+    return Direction(one.params, initial, resets, reset_carry, keys), output
+
+
+def _resets_in_reverse(resets: Array, real: Array | None, axis: int) -> Array:
+    """Moves each flag to the previous real step, where a reversed run enters that segment."""
+    time = resets.shape[axis]
+    steps = jax.lax.broadcasted_iota(jnp.int32, resets.shape, axis)
+    # The smallest code to the right is the next real step's, and its low bit is that step's flag.
+    codes = where(real, 2 * steps + resets, jnp.full_like(steps, 2 * time))
+    following = jnp.roll(jax.lax.cummin(codes, axis, reverse=True), -1, axis)
+    flags = both(following % 2 == 1, steps < time - 1)
+    assert flags is not None
+    return flags
+
+
+def _hold(layer: Layer, call: Operands, index: int, carries: PyTree) -> PyTree:
+    """Gives each skipped step the carry that it kept."""
+    real, axis = real_flags(layer, call), layer.time_axis
+    if real is None or real.size == 0:
+        return carries
+    time, steps = real.shape[axis], jax.lax.broadcasted_iota(jnp.int32, real.shape, axis)
+    if layer.reverse[index]:
+        source = jax.lax.cummin(jnp.where(real, steps, time), axis, reverse=True)
+    else:
+        source = jax.lax.cummax(jnp.where(real, steps, -1), axis)
+
+    def fill(leaf: Array, initial: Array) -> Array:
+        at = jnp.expand_dims(source, tuple(range(source.ndim, leaf.ndim)))
+        held = jnp.take_along_axis(leaf, jnp.clip(at, 0, time - 1), axis, mode="clip")
+        return jnp.where((at >= 0) & (at < time), held, jnp.expand_dims(initial, axis))
+
+    return jax.tree.map(fill, carries, call.directions[index].initial)
+
+
+def _no_steps(direction: Direction, output: PyTree, settings: Settings) -> Outcome:
+    ys = jax.tree.map(
+        lambda v: jnp.zeros(v.shape, v.dtype), with_batch(output, settings.steps_shape)
+    )
+    carries = jax.tree.map(
+        lambda v: jnp.repeat(jnp.expand_dims(v, settings.time_axis), 0, settings.time_axis),
+        direction.initial,
+    )
+    return Outcome(direction.initial, ys, carries)

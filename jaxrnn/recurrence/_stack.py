@@ -1,0 +1,271 @@
+"""Layers and directions."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
+
+from jaxrnn.cells import Cell
+from jaxrnn.cells._carry import show_shapes
+from jaxrnn.cells._fields import batch_tuple, check_positive
+from jaxrnn.cells._precision import cast_floats
+from jaxrnn.recurrence._arguments import (
+    Settings,
+    Steps,
+    answer_in_kind,
+    check_cell,
+    check_key,
+    compiled,
+    leading_shape,
+    read_call,
+)
+from jaxrnn.recurrence._layer import Pass, run_layer
+from jaxrnn.recurrence._merge import MERGES, merge_directions
+from jaxrnn.recurrence._regularisers import check_rate, drop
+from jaxrnn.recurrence._stack_init import check_readable, init_cell, layer_inputs
+from jaxrnn.sequence._steps import check_flags
+
+Flags = ArrayLike | list[Any] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """Layers of one cell, each in one direction or both.
+
+    The parameters are ``{"layer_0": {"forward": ..., "backward": ...}, "layer_1": ...}``, with
+    ``"backward"`` only when bidirectional. The carry is a tuple of the cells' carries, indexed
+    ``layer * directions + direction``.
+
+    Args:
+        cell: The cell of every layer.
+        num_layers: How many layers. Each reads both directions of the one below, forward first.
+        bidirectional: Add a reversed pass to each layer. Read a summary from ``carry[-2:]``: the
+            last output has seen only one step backward.
+        backward_cell: The reversed pass's cell, if not ``cell``.
+        merge: How the top layer's directions are joined: ``"concat"``, ``"sum"``, ``"mul"`` or
+            ``"mean"``.
+        reverse: Run the only direction backward.
+        dropout: The rate of dropout between layers, when a ``key`` is given.
+        wavefront: Run all layers in one loop, each a step behind the one below. ``None``
+            chooses.
+    """
+
+    cell: Cell
+    _: dataclasses.KW_ONLY
+    num_layers: int = 1
+    bidirectional: bool = False
+    backward_cell: Cell | None = None
+    merge: str = "concat"
+    reverse: bool = False
+    dropout: float = 0.0
+    wavefront: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_cell("cell", self.cell)
+        check_positive("num_layers", self.num_layers)
+        check_rate("dropout", self.dropout)
+        if self.merge not in tuple(MERGES):
+            raise ValueError(f"merge must be one of {tuple(MERGES)}, got {self.merge!r}.")
+        if self.reverse and self.bidirectional:
+            raise ValueError("reverse=True needs bidirectional=False: both directions run already.")
+        if self.backward_cell is not None:
+            check_cell("backward_cell", self.backward_cell)
+            if not self.bidirectional:
+                raise ValueError("backward_cell needs bidirectional=True, got bidirectional=False.")
+
+    @property
+    def _cells(self) -> dict[str, Cell]:
+        backward = self.cell if self.backward_cell is None else self.backward_cell
+        return {"forward": self.cell} | ({"backward": backward} if self.bidirectional else {})
+
+    def init(
+        self,
+        key: PRNGKeyArray,
+        in_features: Any,
+        *,
+        dtype: Any = jnp.float32,
+        context: PyTree = None,
+    ) -> dict[str, Any]:
+        """Returns new parameters.
+
+        Args:
+            key: The source of all randomness.
+            in_features: The input without batch and time axes, as for :meth:`Cell.init`.
+            dtype: The parameters' floating type.
+            context: For several layers of a cell that uses one: the context of a single row,
+                without batch axes. Only its shapes are read.
+        """
+        check_key(key)
+        batch_shape = (1,) if context is None else ()
+        inputs = layer_inputs(
+            self._cells, self.num_layers, in_features, dtype, context, batch_shape
+        )
+        return {
+            f"layer_{index}": self._init_layer(jax.random.fold_in(key, index), features, dtype)
+            for index, features in enumerate(inputs)
+        }
+
+    def _init_layer(self, key: PRNGKeyArray, in_features: Any, dtype: Any) -> dict[str, PyTree]:
+        return {
+            name: init_cell(cell, jax.random.fold_in(key, index), in_features, dtype)
+            for index, (name, cell) in enumerate(self._cells.items())
+        }
+
+    def initial_carry(
+        self, batch_shape: tuple[int, ...], *, dtype: Any = jnp.float32
+    ) -> tuple[PyTree, ...]:
+        """Returns each cell's initial carry, with floats in ``dtype``."""
+        cells = [*self._cells.values()] * self.num_layers
+        return tuple(cast_floats(c.initial_carry(batch_tuple(batch_shape)), dtype) for c in cells)
+
+    def apply(
+        self,
+        params: Mapping[str, Any],
+        xs: Any,
+        *,
+        seq_lengths: Flags = None,
+        mask: Flags = None,
+        resets: Flags = None,
+        initial_carry: PyTree = None,
+        reset_carry: PyTree = None,
+        time_major: bool = False,
+        checkpoint_every: int | None = None,
+        implementation: str | None = None,
+        every_carry: bool = False,
+        context: PyTree = None,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[tuple[PyTree, ...], Any]:
+        """Runs all layers over ``xs``, and returns their carries and the top layer's outputs.
+
+        The keywords are :func:`unroll`'s. Without a ``key`` the regularisers are off.
+        """
+        check_key(key)
+        padded, steps, settings = read_call(
+            self.cell,
+            xs,
+            seq_lengths,
+            mask,
+            resets,
+            time_major=bool(time_major),
+            every_carry=bool(every_carry),
+            checkpoint_every=checkpoint_every,
+            implementation=implementation,
+        )
+        context = context if any(cell.uses_context for cell in self._cells.values()) else None
+        carry, ys = _apply(
+            self, settings, params, padded, steps, initial_carry, reset_carry, context, key
+        )
+        return answer_in_kind(xs, settings, carry, ys)
+
+    def step(
+        self,
+        params: Mapping[str, Any],
+        carry: PyTree,
+        x: PyTree,
+        *,
+        mask: Flags = None,
+        resets: Flags = None,
+        reset_carry: PyTree = None,
+        context: PyTree = None,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[tuple[PyTree, ...], PyTree]:
+        """Advances a forward stack by one step, for decoding and acting.
+
+        ``x`` is ``(*batch, features)``, and ``mask`` and ``resets`` are ``(*batch,)``. Returns
+        ``(carry, y)``.
+        """
+        if self.bidirectional or self.reverse:
+            option = "bidirectional" if self.bidirectional else "reverse"
+            raise ValueError(
+                f"step needs a forward stack, got {option}=True, which reads the future. Use apply."
+            )
+        batch = leading_shape(self.cell, x, "x")
+        flags = [
+            None if value is None else check_flags(name, value, batch)
+            for name, value in (("mask", mask), ("resets", resets))
+        ]
+        xs, (mask, resets) = jax.tree.map(lambda v: jnp.asarray(v)[None], (x, flags))
+        carry, ys = self.apply(
+            params,
+            xs,
+            mask=mask,
+            resets=resets,
+            initial_carry=carry,
+            reset_carry=reset_carry,
+            time_major=True,
+            context=context,
+            key=key,
+        )
+        return carry, jax.tree.map(lambda v: v[0], ys)
+
+
+def _check_tree(net: Stack, params: Any) -> None:
+    wanted = {f"layer_{index}": sorted(net._cells) for index in range(net.num_layers)}
+    got: Any = type(params).__name__
+    if isinstance(params, Mapping):
+        got = {k: sorted(v) if isinstance(v, Mapping) else "..." for k, v in params.items()}
+    if got != wanted:
+        hint = " Pass variables['params']." if "params" in got else ""
+        raise ValueError(
+            f"params must have the keys {wanted} for num_layers={net.num_layers} and "
+            f"bidirectional={net.bidirectional}, got {got}.{hint}"
+        )
+
+
+def _split_carry(net: Stack, name: str, carry: PyTree) -> list[PyTree]:
+    count = net.num_layers * len(net._cells)
+    if carry is None:
+        return [None] * count
+    if type(carry) not in (tuple, list) or len(carry) != count:
+        raise ValueError(
+            f"{name} must be a tuple of {count} cells' carries, one per layer and direction, "
+            f"got {show_shapes(carry)}.{' Wrap it as (carry,).' if count == 1 else ''}"
+        )
+    return list(carry)
+
+
+@compiled
+def _apply(
+    net: Stack,
+    settings: Settings,
+    params: Mapping[str, Any],
+    xs: PyTree,
+    steps: Steps,
+    initial_carry: PyTree,
+    reset_carry: PyTree,
+    context: PyTree,
+    key: PRNGKeyArray | None,
+) -> tuple[tuple[PyTree, ...], PyTree]:
+    _check_tree(net, params)
+    initial = _split_carry(net, "initial_carry", initial_carry)
+    reset = _split_carry(net, "reset_carry", reset_carry)
+    carries = []
+    for index in range(net.num_layers):
+        keys = [None] * 3 if key is None else jax.random.split(jax.random.fold_in(key, index), 3)
+        if index:
+            xs = drop(xs, net.dropout, keys[2], settings)
+        passes = [
+            Pass(
+                cell,
+                params[f"layer_{index}"][name],
+                net.reverse or name == "backward",
+                initial[len(carries) + side],
+                reset[len(carries) + side],
+                keys[side],
+                f"params['layer_{index}'][{name!r}]",
+                f"[{len(carries) + side}]",
+            )
+            for side, (name, cell) in enumerate(net._cells.items())
+        ]
+        results = run_layer(passes, xs, steps, settings, context)
+        carries += [carry for carry, _ in results]
+        top = index == net.num_layers - 1
+        leading = len(settings.steps_shape)
+        ys = merge_directions(net.merge if top else "concat", [y for _, y in results], leading)
+        if not top:
+            check_readable(net.cell, xs, ys)
+        xs = ys
+    return tuple(carries), xs
