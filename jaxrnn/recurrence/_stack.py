@@ -49,6 +49,13 @@ class Stack:
             ``"mean"``.
         reverse: Run the only direction backward.
         dropout: The rate of dropout between layers, when a ``key`` is given.
+        dropout_per_sequence: Draw one ``dropout`` mask for all steps of a row (Gal and
+            Ghahramani, 2016), not one per step.
+        weight_dropout: The rate at which entries of each ``recurrent_kernel`` are dropped, with
+            one mask for all rows and steps of a call (Merity et al., 2018).
+        zoneout: The rate at which units of the carry keep their old value at a step (Krueger et
+            al., 2017).
+        residual: Add each layer's input to its output, where their shapes agree.
         wavefront: Run all layers in one loop, each a step behind the one below. ``None``
             chooses.
     """
@@ -61,12 +68,17 @@ class Stack:
     merge: str = "concat"
     reverse: bool = False
     dropout: float = 0.0
+    dropout_per_sequence: bool = False
+    weight_dropout: float = 0.0
+    zoneout: float = 0.0
+    residual: bool = False
     wavefront: bool | None = None
 
     def __post_init__(self) -> None:
         check_cell("cell", self.cell)
         check_positive("num_layers", self.num_layers)
-        check_rate("dropout", self.dropout)
+        for name in ("dropout", "weight_dropout", "zoneout"):
+            check_rate(name, getattr(self, name))
         if self.merge not in tuple(MERGES):
             raise ValueError(f"merge must be one of {tuple(MERGES)}, got {self.merge!r}.")
         if self.reverse and self.bidirectional:
@@ -80,6 +92,11 @@ class Stack:
     def _cells(self) -> dict[str, Cell]:
         backward = self.cell if self.backward_cell is None else self.backward_cell
         return {"forward": self.cell} | ({"backward": backward} if self.bidirectional else {})
+
+    @property
+    def _is_random(self) -> bool:
+        """Whether a regulariser would use a key. A cell's own ``uses_key`` does not count."""
+        return bool((self.dropout and self.num_layers > 1) or self.weight_dropout or self.zoneout)
 
     def init(
         self,
