@@ -74,8 +74,9 @@ def _weigh_ahead_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 def _weigh_by_taps(x: Array, kernel: Array, remaining: Array) -> Array:
     """The same sum, written so that its transpose in ``x`` is one pass of gathers."""
     steps = jnp.arange(x.shape[-2], dtype=jnp.int32)
-    y = jnp.zeros_like(x)
-    for k, tap in enumerate(jnp.expand_dims(kernel, range(1, x.ndim))):
+    present, *later = jnp.expand_dims(kernel, range(1, x.ndim))
+    y = keep(remaining > 0, keep(remaining > 0, x) * present)
+    for k, tap in enumerate(later, start=1):
         has_reader = jnp.expand_dims(steps >= k, (*range(x.ndim - 2), -1))
         is_read = has_reader & (take_steps(remaining, steps - k) > k)
         y = _add_steps(y, steps - k, keep(is_read, keep(is_read, x) * tap))

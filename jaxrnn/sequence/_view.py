@@ -5,6 +5,7 @@ a single run of N steps. What is known of each step has the shape ``(..., steps,
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any, TypeVar
 
@@ -96,14 +97,16 @@ def view_of(x: Any, seq_lengths: Any, mask: Any = None) -> View:
     return _padded_view(x, seq_lengths, mask)
 
 
-@jax.jit
+# Outside jit, x may be the only argument that knows the mesh's devices.
+@functools.partial(jax.jit, keep_unused=True)
 def _padded_view(x: Array, lengths: Array | None, mask: Array | None) -> PaddedView:
     *batch, time, _ = x.shape
-    *batch_spec, _, feature_spec = spec_of(x)
-    x = with_spec(x, (*batch_spec, None, feature_spec), x)
+    leader = next((a for a in (x, lengths, mask) if a is not None and any(spec_of(a))), x)
+    batch_spec = spec_of(leader)[: len(batch)]
+    x = with_spec(x, (*batch_spec, None, spec_of(x)[-1]), leader)
     if lengths is None:
         lengths = jnp.full(batch, time, jnp.int32)
-    lengths = with_spec(lengths, tuple(batch_spec), x)
+    lengths = with_spec(lengths, batch_spec, x)
     if mask is not None:
         mask = with_spec(mask, (*batch_spec, None), x)
     real = real_steps(lengths, mask, time)

@@ -139,12 +139,6 @@ def _beside(weights: Array, x: Array) -> Array:
     return with_spec(weights, (None, spec_of(x)[-1]), x)
 
 
-def _look_up(table: Array, rows: Array, like: Array) -> Array:
-    """Returns ``table[rows]``, sharded as ``like`` is."""
-    sharding = jax.typeof(like).sharding if any(spec_of(like)) else None
-    return table.at[rows].get(mode="clip", wrap_negative_indices=False, out_sharding=sharding)
-
-
 @jax.jit
 def _convolve(x: Array, kernel: Array, remaining: Array) -> Array:
     wide, _ = sum_dtypes(x, kernel)
@@ -168,7 +162,7 @@ def _convolve_chunk(view: View, kernel: Array, tail: _Tail | None) -> tuple[_Tai
 
     def join(new: Array, old: Array | None = None) -> Array:
         if old is None:
-            return jnp.pad(new, [(0, 0)] * (new.ndim - 2) + [(len(kernel) - 1, 0), (0, 0)])
+            old = jnp.zeros((*new.shape[:-2], len(kernel) - 1, new.shape[-1]), new.dtype)
         return jnp.concatenate([with_spec(old, spec_of(new), new), new], axis=-2)
 
     x, real = map(join, chunk) if tail is None else map(join, chunk, tail)
@@ -195,6 +189,11 @@ def _project(view: View, padding: Array | None, start: int, length: int) -> Arra
         blocks = keep(inside, blocks)
     else:
         row = max(0, -start) + jnp.where(from_start < 0, from_start, past_end)
-        blocks = jnp.where(inside, blocks, _look_up(_beside(padding, x).astype(wide), row, blocks))
-    blocks = with_spec(blocks, (*spec_of(x)[:-1], None, None), x)
-    return keep(view.real, blocks.reshape(*x.shape[:-1], length * x.shape[-1])).astype(dtype)
+        # Each padded sequence reads its own copy, which makes the look-up shard with the batch.
+        table = jnp.expand_dims(_beside(padding, x).astype(wide), range(x.ndim - 2))
+        table = keep(view.remaining[..., :1, :] >= 0, table)
+        beyond = jnp.take_along_axis(table[..., None, :, :], row[..., None], axis=-2, mode="clip")
+        blocks = jnp.where(inside, blocks, beyond)
+    sharding = jax.typeof(x).sharding if any(spec_of(x)) else None
+    y = jax.lax.reshape(blocks, (*x.shape[:-1], length * x.shape[-1]), out_sharding=sharding)
+    return keep(view.real, y).astype(dtype)
