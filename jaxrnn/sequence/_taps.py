@@ -100,7 +100,7 @@ def _weigh_by_blocks(x: Array, kernel: Array, remaining: Array) -> Array:
     # reduction takes in those additions, and each of their operands is written to memory.
     kernel = jnp.expand_dims(kernel, (*batch_axes, -3))
     kernel = keep(functools.reduce(jnp.logical_or, reads), kernel)
-    y = jnp.zeros_like(x)
+    y = keep(remaining < 0, x)  # zeros; newer JAX's zeros_like loses sharding without set_mesh
     for steps, is_read in zip(lanes, reads, strict=True):
         window = keep(is_read, take_steps(x, steps + ahead))
         y = _add_steps(y, steps[:, 0], keep(is_read, window * kernel).sum(-2))
