@@ -5,7 +5,18 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from jaxrnn import sequence
-from jaxrnn.cells import Cell, GRUCell, LSTMCarry, LSTMCell, SimpleCell
+from jaxrnn.cells import (
+    Cell,
+    GRUCell,
+    LayerNormGRUCell,
+    LayerNormLSTMCell,
+    LinearCell,
+    LRUCell,
+    LSTMCarry,
+    LSTMCell,
+    MinGRUCell,
+    SimpleCell,
+)
 from jaxrnn.recurrence import Stack, unroll
 
 if TYPE_CHECKING:
@@ -17,8 +28,13 @@ if TYPE_CHECKING:
 __all__ = [
     "Cell",
     "GRUCell",
+    "LRUCell",
     "LSTMCarry",
     "LSTMCell",
+    "LayerNormGRUCell",
+    "LayerNormLSTMCell",
+    "LinearCell",
+    "MinGRUCell",
     "SimpleCell",
     "Stack",
     "sequence",

@@ -2,7 +2,22 @@
 
 from jaxrnn.cells._base import Cell
 from jaxrnn.cells._gru import GRUCell
+from jaxrnn.cells._layer_norm import LayerNormGRUCell, LayerNormLSTMCell
+from jaxrnn.cells._linear import LinearCell
+from jaxrnn.cells._lru import LRUCell
 from jaxrnn.cells._lstm import LSTMCarry, LSTMCell
+from jaxrnn.cells._min_gru import MinGRUCell
 from jaxrnn.cells._simple import SimpleCell
 
-__all__ = ["Cell", "GRUCell", "LSTMCarry", "LSTMCell", "SimpleCell"]
+__all__ = [
+    "Cell",
+    "GRUCell",
+    "LRUCell",
+    "LSTMCarry",
+    "LSTMCell",
+    "LayerNormGRUCell",
+    "LayerNormLSTMCell",
+    "LinearCell",
+    "MinGRUCell",
+    "SimpleCell",
+]

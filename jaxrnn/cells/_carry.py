@@ -61,6 +61,13 @@ def fit_carry(
                 f"{show_shapes(carry)}.{hint}"
             )
     return structure.unflatten(
-        jnp.broadcast_to(leaf.astype(dtype if is_floating(like) else like.dtype), like.shape)
+        jnp.broadcast_to(jnp.asarray(leaf, _held_type(like, dtype)), like.shape)
         for leaf, like in zip(leaves, wanted, strict=True)
     )
+
+
+def _held_type(leaf: Any, dtype: Any) -> Any:
+    """``dtype`` for a real leaf, and its complex form for a complex one. Others keep theirs."""
+    if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
+        return jnp.complex128 if dtype == jnp.float64 else jnp.complex64
+    return dtype if is_floating(leaf) else leaf.dtype

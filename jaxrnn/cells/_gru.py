@@ -7,8 +7,9 @@ from jaxtyping import Array
 
 from jaxrnn.cells import _initializers
 from jaxrnn.cells._activations import Activation, activate, sigmoid, tanh
-from jaxrnn.cells._dense import DenseCell, Layout, Params, Product, per_unit
+from jaxrnn.cells._dense import DenseCell, Product
 from jaxrnn.cells._initializers import Initializer
+from jaxrnn.cells._stored import Layout, Params, per_unit
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,9 @@ from jaxtyping import Array, Float
 
 from jaxrnn.cells import _fields, _initializers
 from jaxrnn.cells._activations import Activation, activate, sigmoid, tanh
-from jaxrnn.cells._dense import DenseCell, Layout, Params, Product, per_unit
+from jaxrnn.cells._dense import DenseCell, Product
 from jaxrnn.cells._initializers import Initializer, Shape
+from jaxrnn.cells._stored import Layout, Params, per_unit
 
 
 class LSTMCarry(NamedTuple):

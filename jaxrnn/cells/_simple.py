@@ -5,7 +5,8 @@ import dataclasses
 from jaxtyping import Array
 
 from jaxrnn.cells._activations import Activation, activate, tanh
-from jaxrnn.cells._dense import DenseCell, Layout, Params, Product
+from jaxrnn.cells._dense import DenseCell, Product
+from jaxrnn.cells._stored import Layout, Params
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from jaxrnn.cells._base import splits_input
 from jaxrnn.cells._carry import show_shapes
 from jaxrnn.cells._dense import DenseCell
 from jaxrnn.cells._precision import product_dtype
+from jaxrnn.cells._stored import StoredCell
 
 
 def features_of(xs: PyTree, leading: int) -> PyTree:
@@ -44,9 +45,10 @@ def check_step(
 
     ``xs`` has the batch axes and a time axis.
     """
-    if isinstance(cell, DenseCell) and splits_input(cell):
+    if isinstance(cell, StoredCell) and splits_input(cell):
         cell.check_input(params, xs, name, "xs")
-        return jax.ShapeDtypeStruct((cell.out_features,), product_dtype(params, xs))
+        if isinstance(cell, DenseCell):
+            return jax.ShapeDtypeStruct((cell.out_features,), product_dtype(params, xs))
     if cell.uses_context and context is None:
         raise ValueError(f"{type(cell).__name__} has uses_context set, but context is None.")
     features = features_of(xs, len(batch_shape) + 1)

@@ -1,0 +1,90 @@
+"""Runs a linear cell with no loop over time, by composing its steps pairwise."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, PyTree
+
+from jaxrnn.backends._layer import Backend, Direction, Layer, Operands, Outcome, count_steps
+from jaxrnn.backends.xla._loop import real_flags
+from jaxrnn.backends.xla._step import both, fill_padding, where
+from jaxrnn.cells import LinearCell
+from jaxrnn.cells._base import splits_input
+from jaxrnn.cells._linear import affine
+
+
+@dataclasses.dataclass(frozen=True)
+class Parallel(Backend):
+    """``lax.associative_scan`` over the steps ``h -> a * h + b`` of a :class:`LinearCell`."""
+
+    def declines(self, layer: Layer, operands: Operands) -> str | None:
+        cell, name = layer.cell, type(layer.cell).__name__
+        if not isinstance(cell, LinearCell):
+            return f"it needs a LinearCell, such as MinGRUCell or LRUCell, got {name}"
+        if not splits_input(cell) or type(cell).step_projected is not LinearCell.step_projected:
+            return f"{name} overrides the step, which may then not be a * h + b"
+        if cell.uses_context or cell.uses_key:
+            return f"{name} asks for a context or a key, which are given one step at a time"
+        return None
+
+    def run(self, layer: Layer, operands: Operands) -> tuple[Outcome, ...]:
+        real = real_flags(layer, operands)
+        xs = fill_padding(layer.cell, operands.xs, real)
+        return tuple(
+            _run(layer, direction, reverse, xs, real, count_steps(layer, operands))
+            for direction, reverse in zip(operands.directions, layer.reverse, strict=True)
+        )
+
+
+class _Span(NamedTuple):
+    """Consecutive steps as one, ``h -> a * h + b``. One that holds a reset ignores ``h``."""
+
+    a: PyTree
+    b: PyTree
+    has_reset: Bool[Array, "*steps"] | None
+
+
+def _zeros(tree: PyTree) -> PyTree:
+    return jax.tree.map(jnp.zeros_like, tree)
+
+
+def _compose(first: _Span, then: _Span) -> _Span:
+    a, b, has_reset = first
+    if has_reset is not None and then.has_reset is not None:
+        # Selected away before the products: a factor of zero would let a NaN cross the reset,
+        # forward in values and backward in gradients.
+        a, b = where(then.has_reset, _zeros((a, b)), (a, b))
+        has_reset = has_reset | then.has_reset
+    return _Span(jax.tree.map(jnp.multiply, then.a, a), affine(then.a, b, then.b), has_reset)
+
+
+def _run(
+    layer: Layer, direction: Direction, reverse: bool, xs: PyTree, real: Array | None, time: int
+) -> Outcome:
+    cell, axis = layer.cell, layer.time_axis
+    assert isinstance(cell, LinearCell)
+
+    def at_every_step(carry: PyTree) -> PyTree:
+        return jax.tree.map(lambda v: jnp.expand_dims(v, axis), cell._to_state(carry))
+
+    initial = at_every_step(direction.initial)
+    a, b, xs = cell.project_input(direction.params, xs)
+    a, b = (jax.tree.map(lambda v, h: v.astype(h.dtype), part, initial) for part in (a, b))
+    a, b = where(real, (a, b), (jax.tree.map(jnp.ones_like, a), _zeros(b)))
+
+    # The state that a segment starts from is folded into its first step's b.
+    first = jnp.arange(time) == (time - 1 if reverse else 0)
+    start = where(first.reshape((1,) * axis + (time,)), initial, _zeros(b))
+    resets = None if direction.resets is None else both(direction.resets, real)
+    if resets is not None:
+        start = where(resets, at_every_step(direction.reset_carry), start)
+    steps = _Span(a, affine(a, start, b), resets)
+    states = jax.lax.associative_scan(_compose, steps, reverse=reverse, axis=axis).b
+
+    carries, ys = cell._to_carry(states), cell.readout(direction.params, states, xs)
+    last = 0 if reverse else time - 1
+    carry = jax.tree.map(lambda v: jax.lax.index_in_dim(v, last, axis, keepdims=False), carries)
+    outputs = (ys, carries if layer.every_carry else None)
+    return Outcome(carry, *where(real, outputs, _zeros(outputs)))

@@ -1,0 +1,125 @@
+"""The LSTM and the GRU with layer normalisation (Ba et al., 2016)."""
+
+import dataclasses
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxrnn.cells import _initializers
+from jaxrnn.cells._dense import DenseCell, Product, Projected
+from jaxrnn.cells._gru import GRUCell
+from jaxrnn.cells._initializers import Initializer
+from jaxrnn.cells._lstm import LSTMCell
+from jaxrnn.cells._stored import Layout, Params, add_bias, per_unit
+
+_ones = jax.nn.initializers.ones
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Normalised(DenseCell):
+    """Normalises the input's product and the recurrent one, and leaves the rest of the step."""
+
+    epsilon: float = 1e-5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self.epsilon, numbers.Real) and float(self.epsilon) > 0):
+            raise ValueError(f"epsilon must be a positive number, got {self.epsilon!r}.")
+
+    def _groups(self, values: Array) -> list[Array]:
+        """Splits gate blocks into the groups that each have their own mean and variance."""
+        return [values]
+
+    def _normalise(self, values: Float[Array, "*batch n"], scale: Float[Array, " n"]) -> Array:
+        # Two passes: the mean of squares minus the squared mean cancels when the mean is large.
+        centred = [g - g.mean(axis=-1, keepdims=True) for g in self._groups(values)]
+        standard = [
+            g * jax.lax.rsqrt((g * g).mean(axis=-1, keepdims=True) + float(self.epsilon))
+            for g in centred
+        ]
+        return jnp.concatenate(standard, axis=-1) * per_unit(scale, values).astype(values.dtype)
+
+    def gate_layout(self, in_features: int, blocks: int) -> Layout:
+        scale = ((blocks * self.features,), _ones)
+        layout = super().gate_layout(in_features, blocks)
+        return layout | {"input_scale": scale, "recurrent_scale": scale}
+
+    def project_input(self, params: Params, x: Float[Array, "*batch in"]) -> Projected:
+        gates, like = super().project_input({k: v for k, v in params.items() if k != "bias"}, x)
+        return Projected(add_bias(params, self._normalise(gates, params["input_scale"])), like)
+
+    def update(
+        self, params: Params, carry: Any, gates: Array, product: Product
+    ) -> tuple[Any, Array]:
+        def normalised(name: str, operand: Array) -> Array:
+            values, scale = product(name, operand), params["recurrent_scale"]
+            if name == "projection":
+                return values
+            # A GRU that resets first forms its last block by a product of its own.
+            width = values.shape[-1]
+            return self._normalise(values, scale[-width:] if name == "candidate" else scale[:width])
+
+        return super().update(params, carry, gates, normalised)  # pyright: ignore[reportAbstractUsage]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerNormLSTMCell(_Normalised, LSTMCell):
+    r"""An :class:`LSTMCell` with layer normalisation, as in the supplement of Ba et al. (2016).
+
+    With :math:`N(v) = (v - \operatorname{mean} v) / \sqrt{\operatorname{var} v + \epsilon}`,
+    taken over all four blocks at once:
+
+    .. math::
+        z = \alpha_x N(x W) + \alpha_h N(h U) + b, \quad
+        c' = \sigma(z_f) c + \sigma(z_i) \tanh(z_g), \quad
+        h' = \sigma(z_o) \tanh(\alpha_c N(c') + \beta_c)
+
+    The paper's two further shifts of :math:`z` are part of :math:`b`. Beside the LSTM's
+    parameters there are ``input_scale`` and ``recurrent_scale`` (4 features,), and
+    ``cell_scale`` and ``cell_bias`` (features,). Scales start at 1.
+
+    Args:
+        features: The width of ``c``. The other fields of :class:`LSTMCell` are taken too.
+        epsilon: :math:`\epsilon`.
+    """
+
+    # Repeated, since a dataclass takes inherited defaults from its first base.
+    recurrent_kernel_init: Initializer = LSTMCell.recurrent_kernel_init
+    bias_init: Initializer = LSTMCell.bias_init
+
+    def layout(self, in_features: int) -> Layout:
+        shape = (self.features,)
+        layout = super().layout(in_features) | {"cell_scale": (shape, _ones)}
+        return layout | ({"cell_bias": (shape, _initializers.zeros)} if self.use_bias else {})
+
+    def expose(self, params: Params, c: Array) -> Array:
+        return add_bias(params, self._normalise(c, params["cell_scale"]), "cell_bias")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerNormGRUCell(_Normalised, GRUCell):
+    r"""A :class:`GRUCell` with layer normalisation, as in the supplement of Ba et al. (2016).
+
+    With :math:`N` as in :class:`LayerNormLSTMCell`, taken over the blocks r and z together and
+    over n alone, :math:`a = \alpha_x N(x W) + b` and :math:`u = \alpha_h N(h U)`:
+
+    .. math::
+        r = \sigma(a_r + u_r), \quad z = \sigma(a_z + u_z), \quad
+        h' = z h + (1 - z) \tanh(a_n + r (u_n + d))
+
+    z keeps the old state, as in :class:`GRUCell`; the paper's is :math:`1 - z`. Beside the GRU's
+    parameters there are ``input_scale`` and ``recurrent_scale`` (3 features,), which start at 1.
+
+    Args:
+        features: The width of ``h``. The other fields of :class:`GRUCell` are taken too.
+        epsilon: :math:`\epsilon`.
+    """
+
+    recurrent_kernel_init: Initializer = GRUCell.recurrent_kernel_init
+
+    def _groups(self, values: Array) -> list[Array]:
+        gates = 2 * self.features
+        return jnp.split(values, [gates], axis=-1) if values.shape[-1] > gates else [values]

@@ -1,0 +1,100 @@
+"""What every built-in cell shares: a dict of real arrays, made and checked from one table."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxrnn.cells import _fields, _initializers
+from jaxrnn.cells._base import Cell
+from jaxrnn.cells._initializers import Initializer, Shape
+from jaxrnn.cells._precision import carry_dtype, matmul, product_dtype
+
+Params = dict[str, Any]
+Layout = dict[str, tuple[Shape, Initializer]]
+
+
+def per_unit(vector: Float[Array, " n"], like: Float[Array, "*batch n"]) -> Array:
+    """Gives a vector of parameters the rank of ``like``."""
+    return jnp.expand_dims(vector, tuple(range(like.ndim - 1)))
+
+
+def input_product(params: Params, x: Float[Array, "*batch in"]) -> Float[Array, "*batch gates"]:
+    """Returns ``x @ input_kernel``, in the carry's type."""
+    product = matmul(x, params["input_kernel"], product_dtype(params, x))
+    return product.astype(carry_dtype(params, x))
+
+
+def add_bias(params: Params, values: Float[Array, "*batch n"], name: str = "bias") -> Array:
+    """Adds the named bias, if the cell has one."""
+    if name not in params:
+        return values
+    return values + per_unit(params[name], values).astype(values.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredCell(Cell):
+    """A cell over vectors whose parameters are listed by :meth:`layout`."""
+
+    features: int
+    _: dataclasses.KW_ONLY
+    kernel_init: Initializer = _initializers.lecun_normal
+
+    def __post_init__(self) -> None:
+        _fields.check_positive("features", self.features)
+        for field in dataclasses.fields(self):
+            if field.name.endswith(("activation", "_init")):
+                _fields.check_function(field.name, getattr(self, field.name))
+
+    @abc.abstractmethod
+    def layout(self, in_features: int) -> Layout:
+        """The shape and initialiser of every stored array."""
+
+    def init(self, key: PRNGKeyArray, in_features: Any, *, dtype: Any = jnp.float32) -> Params:
+        """Returns new parameters of type ``dtype``, for inputs of width ``in_features``."""
+        layout = self.layout(_fields.input_width(in_features))
+        # Folding in the position keeps an array's values the same whatever options follow it.
+        return {
+            name: initializer(jax.random.fold_in(key, position), shape, dtype)
+            for position, (name, (shape, initializer)) in enumerate(layout.items())
+        }
+
+    def initial_carry(self, batch_shape: Shape, *, dtype: Any = jnp.float32) -> Any:
+        """Returns zeros."""
+        return jnp.zeros((*_fields.batch_tuple(batch_shape), self.features), dtype)
+
+    def check_input(self, params: Any, x: Any, name: str = "params", x_name: str = "x") -> None:
+        """Raises unless ``params`` are this cell's, and made for inputs as wide as ``x``."""
+        if not hasattr(x, "shape") or not x.shape or jnp.issubdtype(x.dtype, jnp.complexfloating):
+            raise ValueError(
+                f"{x_name} must be one real array with a last axis of features for "
+                f"{type(self).__name__}, got {jax.tree.map(jax.typeof, x)}."
+            )
+        layout = self.layout(x.shape[-1])
+        if not isinstance(params, Mapping) or set(params) != set(layout):
+            got = f"keys {sorted(params)}" if isinstance(params, Mapping) else type(params).__name__
+            hint = " That is a Stack's tree: call Stack.apply." if "layer_0" in got else ""
+            raise ValueError(
+                f"{name} must be a dict with keys {sorted(layout)} for this "
+                f"{type(self).__name__}, got {got}.{hint}"
+            )
+        for key, (shape, _) in layout.items():
+            value = params[key]
+            if not hasattr(value, "shape") or not jnp.issubdtype(value.dtype, jnp.floating):
+                got = getattr(value, "dtype", type(value).__name__)
+                raise ValueError(f"{name}[{key!r}] must be a floating array, got {got}.")
+            if value.shape == shape:
+                continue
+            if key == "input_kernel" and value.shape[1:] == shape[1:]:
+                raise ValueError(
+                    f"{x_name} has {shape[0]} features (shape {x.shape}), but {name}[{key!r}] of "
+                    f"shape {value.shape} expects {value.shape[0]}. Features go last."
+                )
+            raise ValueError(
+                f"{name}[{key!r}] must have shape {shape} for {type(self).__name__}"
+                f"({self.features}) on {x.shape[-1]} features, got {value.shape}."
+            )
