@@ -1,0 +1,1 @@
+"""What :mod:`jaxrnn.linen` and :mod:`jaxrnn.nnx` are built from."""

@@ -1,0 +1,218 @@
+"""The methods of linen's recurrent modules."""
+
+from typing import Any
+
+import flax.linen as nn
+from flax.core import unfreeze
+from jaxtyping import PyTree
+
+from jaxrnn._flax import _linen_cells
+from jaxrnn._flax._options import make_shell, option_fields
+from jaxrnn._flax._shell import LEARNED, Carry, Shell
+from jaxrnn._flax._wrapped import Wrapped, as_features, assemble, is_wrapped, walk_layers
+from jaxrnn.cells._fields import batch_tuple
+from jaxrnn.recurrence import Stack
+from jaxrnn.recurrence._contract import as_in_features
+from jaxrnn.recurrence._stack import Flags
+
+_Options = option_fields(Stack, Shell)
+
+
+class Recurrent(nn.Module, _Options, kw_only=True):
+    """A :class:`jaxrnn.Stack` whose tree is the module's ``params``.
+
+    Variables are read and written directly. ``Module.param`` would trace the initialisers again
+    at every ``apply``, and only one method could use it.
+    """
+
+    deterministic: bool | None = None
+
+    def __post_init__(self) -> None:
+        self._shell()  # checks the options
+        super().__post_init__()
+
+    def setup(self) -> None:
+        if not self._wraps():
+            return
+        cells = {"forward": self._cell(), "backward": self.backward_cell or self._cell()}
+        copies: dict[str, Any] = {}
+        for layer, side in self._shell().places[1 if self.backward_cell is None else 2 :]:
+            copies.setdefault(layer, {})[side] = cells[side].unbind()[0]
+        for layer, sides in copies.items():
+            setattr(self, layer, _linen_cells.Directions(**sides))
+
+    @property
+    def stack(self) -> Stack:
+        """The functional form of this module."""
+        if self._wraps():
+            raise ValueError("stack needs a jaxrnn cell, but this module wraps a Flax cell.")
+        return self._shell().stack
+
+    def __call__(
+        self,
+        xs: Any,
+        *,
+        seq_lengths: Flags = None,
+        mask: Flags = None,
+        resets: Flags = None,
+        initial_carry: PyTree = None,
+        reset_carry: PyTree = None,
+        context: PyTree = None,
+        deterministic: bool | None = None,
+    ) -> tuple[Carry, Any]:
+        """Returns ``(carry, ys)``, as :meth:`jaxrnn.Stack.apply` does.
+
+        If anything is random, ``deterministic`` must be given here or to the constructor, and
+        when it is false the ``dropout`` stream supplies the key.
+        """
+        shell, params, start = self._load(xs, context, has_time=True)
+        return shell.apply(
+            params,
+            start,
+            xs,
+            seq_lengths=seq_lengths,
+            mask=mask,
+            resets=resets,
+            initial_carry=initial_carry,
+            reset_carry=reset_carry,
+            context=context,
+            key=self._key(deterministic),
+        )
+
+    def step(
+        self,
+        carry: Carry,
+        x: PyTree,
+        *,
+        mask: Flags = None,
+        resets: Flags = None,
+        reset_carry: PyTree = None,
+        context: PyTree = None,
+        deterministic: bool | None = None,
+    ) -> tuple[Carry, PyTree]:
+        """Returns ``(carry, y)`` after one step, as :meth:`jaxrnn.Stack.step` does."""
+        shell, params, start = self._load(x, context, has_time=False)
+        return shell.step(
+            params,
+            start,
+            carry,
+            x,
+            mask=mask,
+            resets=resets,
+            reset_carry=reset_carry,
+            context=context,
+            key=self._key(deterministic),
+        )
+
+    def initial_carry(self, batch_shape: tuple[int, ...], *, in_features: Any = None) -> Carry:
+        """Returns the carry that a call starts from. Only a learned one needs a bound module.
+
+        Args:
+            batch_shape: The batch axes.
+            in_features: The shape of one input without them, for a Flax cell whose carry depends
+                on it, such as ``ConvLSTMCell``.
+        """
+        if self._wraps() and in_features is None:
+            if self._cell().num_feature_axes > 1:
+                raise ValueError(
+                    f"{type(self._cell()).__name__}'s carry depends on its input: pass "
+                    "in_features, the shape of one input without batch and time axes."
+                )
+            in_features = (1,) * self._cell().num_feature_axes
+        features = as_features(in_features) if self._wraps() else None
+        return self._start(features, batch_tuple(batch_shape))
+
+    @nn.nowrap
+    def _cell(self) -> Any:
+        raise NotImplementedError
+
+    @nn.nowrap
+    def _wraps(self) -> bool:
+        return is_wrapped(self._cell(), self.backward_cell, lambda c: isinstance(c, nn.RNNCellBase))
+
+    @nn.nowrap
+    def _shell(self) -> Shell:
+        if not self._wraps():
+            return make_shell(self._cell(), vars(self))
+        cell = Wrapped(num_feature_axes=self._cell().num_feature_axes)
+        return make_shell(cell, vars(self) | {"backward_cell": self.backward_cell and cell})
+
+    @nn.nowrap
+    def _flax_cells(self) -> list[Any]:
+        """The cell of each layer and direction. Unbound, there are no copies yet."""
+        given = [self._cell()] + ([] if self.backward_cell is None else [self.backward_cell])
+        places = self._shell().places
+        if self.scope is None:
+            return given * (len(places) // len(given))
+        return given + [getattr(getattr(self, layer), side) for layer, side in places[len(given) :]]
+
+    @nn.nowrap
+    def _key(self, deterministic: bool | None) -> Any:
+        if self._shell().is_random:
+            random = not nn.merge_param("deterministic", self.deterministic, deterministic)
+        else:  # whether a Flax cell draws is not known, so it gets a key if there is one
+            offered = self._wraps() and (self.has_rng("dropout") or self.has_rng("params"))
+            random = offered and not (deterministic or self.deterministic)
+        return self.make_rng("dropout") if random else None
+
+    @nn.nowrap
+    def _start(self, features: PyTree, batch_shape: tuple[int, ...]) -> Carry:
+        shell = self._shell()
+
+        def own(batch_shape: tuple[int, ...]) -> Carry:
+            if not self._wraps():
+                return shell.stack.initial_carry(batch_shape)
+            cells = self._flax_cells()
+            return tuple(_linen_cells.first_carry(cell, features, batch_shape) for cell in cells)
+
+        if not shell.learn_initial_carry:
+            return shell.initial_carry(own(batch_shape), None, batch_shape)
+        if self.scope is None:
+            raise ValueError(
+                "With learn_initial_carry=True the initial carry is a parameter: call "
+                "module.apply(variables, batch_shape, method='initial_carry')."
+            )
+        if not self.has_variable("params", LEARNED):
+            if not self.is_mutable_collection("params"):
+                raise ValueError(
+                    f"learn_initial_carry=True needs params[{LEARNED!r}], which is missing. To "
+                    "load a tree without it, add the one that init makes."
+                )
+            self.put_variable("params", LEARNED, shell.learnable(own(())))
+        learned = nn.meta.unbox(self.get_variable("params", LEARNED))
+        return shell.initial_carry(own(batch_shape), learned, batch_shape)
+
+    @nn.nowrap
+    def _load(self, xs: Any, context: PyTree, *, has_time: bool) -> tuple[Shell, PyTree, Any]:
+        """Returns what runs the call, its parameters, made if need be, and its default carry."""
+        shell = self._shell()
+        batch, features = shell.describe(xs, has_time=has_time)
+        if self.has_variable("params", LEARNED) and not shell.learn_initial_carry:
+            raise ValueError(
+                f"params has the key {LEARNED!r}, which needs learn_initial_carry=True."
+            )
+        if self._wraps():
+            return self._load_wrapped(shell, features, batch)
+        if self.is_mutable_collection("params") and not self.has_variable("params", "layer_0"):
+            key, in_features = self.make_rng("params"), as_in_features(features)
+            for name, layer in shell.init(key, in_features, context, batch, nn.meta.unbox).items():
+                self.put_variable("params", name, layer)
+        stored = self.variables.get("params", {})
+        params = {name: stored[name] for name in stored if name.startswith("layer_")}
+        start = self._start(features, ()) if shell.learn_initial_carry else None
+        return shell.without_initializers(), nn.meta.unbox(unfreeze(params or stored)), start
+
+    @nn.nowrap
+    def _load_wrapped(
+        self, shell: Shell, features: PyTree, batch: tuple[int, ...]
+    ) -> tuple[Shell, PyTree, Carry]:
+        cells = self._flax_cells()
+        if self.is_mutable_collection("params"):
+            walk_layers(shell, features, lambda i, f: _linen_cells.create_variables(cells[i], f))
+        steps = [
+            Wrapped(_linen_cells.Apply(cell.unbind()[0]), cell.num_feature_axes, uses_key=True)
+            for cell in cells[: 1 + shell.stack.bidirectional]
+        ]
+        variables = [nn.meta.unbox(_linen_cells.variables_of(cell)) for cell in cells]
+        start = self._start(features, batch)
+        return *assemble(shell, steps, variables, start, batch), start

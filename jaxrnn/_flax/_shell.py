@@ -1,0 +1,195 @@
+"""Everything that a recurrent module does, but for keeping variables and keys."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray, PyTree
+
+from jaxrnn.cells import Cell
+from jaxrnn.cells._carry import show_shapes
+from jaxrnn.cells._dense import DenseCell
+from jaxrnn.cells._fields import batch_tuple
+from jaxrnn.cells._precision import carry_dtype, cast_floats
+from jaxrnn.recurrence import Stack
+from jaxrnn.recurrence._arguments import Settings, leading_shape, read_call
+from jaxrnn.recurrence._stack_init import layer_inputs
+from jaxrnn.sequence import Ragged
+
+Carry = tuple[PyTree, ...]
+LEARNED = "initial_carry"
+
+
+@dataclasses.dataclass(frozen=True)
+class Shell:
+    """A stack, and how a module runs it.
+
+    Args:
+        stack: The layers.
+        time_major: Whether ``xs`` is ``(time, *batch, features)``.
+        checkpoint_every: Keep the carry only every so many steps, and recompute between them in
+            the backward pass.
+        implementation: As for :func:`jaxrnn.unroll`.
+        dtype: The type that inputs are cast to. ``None`` leaves them as they are.
+        param_dtype: The type of new parameters.
+        learn_initial_carry: Add the parameter ``initial_carry``, shared by all rows, from which
+            sequences start and restart.
+    """
+
+    stack: Stack
+    _: dataclasses.KW_ONLY
+    time_major: bool = False
+    checkpoint_every: int | None = None
+    implementation: str | None = None
+    dtype: Any = None
+    param_dtype: Any = jnp.float32
+    learn_initial_carry: bool = False
+
+    def __post_init__(self) -> None:
+        Settings((), 0, checkpoint_every=self.checkpoint_every, implementation=self.implementation)
+        vars(self)["param_dtype"] = floating_type("param_dtype", self.param_dtype)
+        if self.dtype is not None:
+            vars(self)["dtype"] = floating_type("dtype", self.dtype)
+
+    @property
+    def places(self) -> list[tuple[str, str]]:
+        """Each cell's keys in the stack's tree, in the order of the carry."""
+        layers = range(self.stack.num_layers)
+        return [(f"layer_{index}", side) for index in layers for side in self.stack._cells]
+
+    @property
+    def is_random(self) -> bool:
+        """Whether a call that is not deterministic needs a key."""
+        return self.stack._is_random or any(cell.uses_key for cell in self.stack._cells.values())
+
+    def with_cells(self, forward: Cell, backward: Cell | None) -> Self:
+        """Returns a copy with other cells."""
+        backward = backward if self.stack.bidirectional else None
+        stack = dataclasses.replace(self.stack, cell=forward, backward_cell=backward)
+        return dataclasses.replace(self, stack=stack)
+
+    def without_initializers(self) -> Self:
+        """Returns a copy that compares equal whatever closures made the parameters.
+
+        Compiled code is looked up by equality, and every ``normal()`` is a new function.
+        """
+
+        def plain(cell: Any) -> Any:
+            if not isinstance(cell, DenseCell):
+                return cell
+            cell = copy.copy(cell)
+            for field in dataclasses.fields(cell):
+                if field.name in ("kernel_init", "recurrent_kernel_init", "bias_init"):
+                    vars(cell)[field.name] = field.default
+            return cell
+
+        return self.with_cells(plain(self.stack.cell), plain(self.stack.backward_cell))
+
+    def describe(self, xs: Any, *, has_time: bool) -> tuple[tuple[int, ...], PyTree]:
+        """Returns the batch shape of an input, and the shapes and types of one row's one step."""
+        cell, xs = self.stack.cell, self.cast(xs)
+        if isinstance(xs, Ragged):
+            batch, xs, leading = (len(xs.starts) - 1,), xs.values, 1
+        elif has_time:
+            batch = read_call(cell, xs, None, None, None, time_major=self.time_major)[2].batch_shape
+            leading = len(batch) + 1
+        else:
+            batch = leading_shape(cell, xs, "x")
+            leading = len(batch)
+
+        def one(leaf: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(jnp.shape(leaf)[leading:], jnp.result_type(leaf))
+
+        return batch, jax.tree.map(one, xs)
+
+    def init(
+        self,
+        key: PRNGKeyArray,
+        in_features: Any,
+        context: PyTree,
+        batch_shape: tuple[int, ...],
+        unbox: Callable[[PyTree], PyTree],
+    ) -> dict[str, Any]:
+        """:meth:`Stack.init`, for initialisers that wrap their arrays in metadata."""
+        net, dtype = self.stack, self.param_dtype
+        inputs = layer_inputs(
+            net._cells, net.num_layers, in_features, dtype, context, batch_shape, unbox
+        )
+        return {
+            f"layer_{index}": net._init_layer(jax.random.fold_in(key, index), features, dtype)
+            for index, features in enumerate(inputs)
+        }
+
+    def cast(self, xs: Any) -> Any:
+        """Applies ``dtype``. Integers are left to a user's cell, for which they may be ids."""
+        if self.dtype is None:
+            return xs
+        if isinstance(xs, Ragged):
+            return xs.replace(values=self.cast(xs.values))
+        counts = hasattr(xs, "dtype") and xs.dtype.kind in "biu"
+        if counts and isinstance(self.stack.cell, DenseCell):
+            return jnp.asarray(xs, self.dtype)
+        return cast_floats(xs, self.dtype)
+
+    def learnable(self, start: Carry) -> Carry:
+        """Returns one row's carry as a parameter: ``None`` stands for what has no gradient."""
+        start = jax.tree.map(lambda v: v if _is_learnable(v) else None, start)
+        return cast_floats(start, self.param_dtype)
+
+    def initial_carry(self, start: Carry, learned: Carry | None, batch_shape: Any) -> Carry:
+        """Returns the cells' own ``start`` with the learned values in it, as calls return it."""
+        if learned is not None:
+            rank = len(batch_tuple(batch_shape))
+            leaves, structure = jax.tree.flatten(start)
+            wanted = [jnp.shape(v)[rank:] for v in leaves if _is_learnable(v)]
+            values = jax.tree.leaves(learned)
+            if [jnp.shape(v) for v in values] != wanted:
+                raise ValueError(
+                    f"params[{LEARNED!r}] must hold arrays of shapes {wanted}, without batch "
+                    f"axes, got {show_shapes(learned)}."
+                )
+            start = structure.unflatten(
+                jnp.broadcast_to(values.pop(0), jnp.shape(v)) if _is_learnable(v) else v
+                for v in leaves
+            )
+        types = [
+            jax.ShapeDtypeStruct((), t) for t in (self.dtype, self.param_dtype) if t is not None
+        ]
+        return cast_floats(start, carry_dtype(types, start))
+
+    def apply(
+        self, params: PyTree, start: Carry | None, xs: Any, **keywords: Any
+    ) -> tuple[Carry, Any]:
+        """:meth:`Stack.apply`, with ``start`` for each carry that is not given."""
+        for name in ("initial_carry", "reset_carry"):
+            keywords[name] = start if keywords[name] is None else keywords[name]
+        return self.stack.apply(
+            params,
+            self.cast(xs),
+            time_major=self.time_major,
+            checkpoint_every=self.checkpoint_every,
+            implementation=self.implementation,
+            **keywords,
+        )
+
+    def step(
+        self, params: PyTree, start: Carry | None, carry: Carry, x: PyTree, **keywords: Any
+    ) -> tuple[Carry, PyTree]:
+        """:meth:`Stack.step`, with ``start`` for each carry that is not given."""
+        if keywords["reset_carry"] is None:
+            keywords["reset_carry"] = start
+        return self.stack.step(params, start if carry is None else carry, self.cast(x), **keywords)
+
+
+def floating_type(name: str, dtype: Any) -> Any:
+    """Returns one spelling of a floating type, so that equal options compare equal."""
+    if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"{name} must be a floating type such as jnp.float32, got {dtype!r}.")
+    return jnp.dtype(dtype)
+
+
+def _is_learnable(leaf: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
