@@ -11,13 +11,17 @@ from jaxrnn.backends._choice import choose
 from jaxrnn.backends._layer import Direction, Layer, Operands, Outcome
 from jaxrnn.backends._varying import vary_alike
 from jaxrnn.backends.xla._loop import real_flags
-from jaxrnn.backends.xla._step import both, where
+from jaxrnn.backends.xla._step import both
 from jaxrnn.cells import Cell
+from jaxrnn.cells._base import splits_input
 from jaxrnn.cells._carry import fit_carry
-from jaxrnn.cells._precision import carry_dtype
+from jaxrnn.cells._dense import DenseCell
+from jaxrnn.cells._precision import carry_dtype, cast_floats
+from jaxrnn.cells._stored import StoredCell
 from jaxrnn.recurrence._arguments import Settings, Steps
 from jaxrnn.recurrence._checkpoint import checkpointed
 from jaxrnn.recurrence._contract import check_step, with_batch
+from jaxrnn.recurrence._noise import Zoneout
 from jaxrnn.recurrence._sharding import follow_batch, mesh_of
 
 
@@ -73,13 +77,26 @@ def prepare(
         fit_carry(name + one.carry_index, carry, cell, batch, dtype, hint)
         for name, carry in (("initial_carry", one.initial_carry), ("reset_carry", one.reset_carry))
     )
-    output = check_step(cell, one.params, initial, call.xs, batch, call.context, one.params_name)
+    inner = cell.cell if isinstance(cell, Zoneout) else cell
+    output = check_step(inner, one.params, initial, call.xs, batch, call.context, one.params_name)
     if resets is not None and one.reverse and settings.time:
         resets = _resets_in_reverse(resets, real_flags(layer, call), layer.time_axis)
-    keyed = cell.uses_key and one.key is not None
-    keys = jax.random.split(one.key, settings.time) if keyed else None
+    keys = step_keys(cell, one.key, settings.time)
     reset_carry = None if resets is None else reset_carry
-    return Direction(one.params, initial, resets, reset_carry, keys), output
+    # A kernel reads a gated cell's parameters as they are stored, and the scan widens its own.
+    params = one.params if isinstance(cell, DenseCell) else widened(inner, one.params)
+    return Direction(params, initial, resets, reset_carry, keys), output
+
+
+def step_keys(cell: Cell, key: Any, time: int) -> Array | None:
+    """One key per step, in input order, if the cell asks for them and the caller gave one."""
+    return jax.random.split(key, time) if cell.uses_key and key is not None else None
+
+
+def widened(cell: Cell, params: PyTree) -> PyTree:
+    """A built-in cell's parameters in at least float32, for a loop to sum their gradients in."""
+    built_in = isinstance(cell, StoredCell) and splits_input(cell)
+    return cast_floats(params, carry_dtype(params)) if built_in else params
 
 
 def _resets_in_reverse(resets: Array, real: Array | None, axis: int) -> Array:
@@ -87,7 +104,8 @@ def _resets_in_reverse(resets: Array, real: Array | None, axis: int) -> Array:
     time = resets.shape[axis]
     steps = jax.lax.broadcasted_iota(jnp.int32, resets.shape, axis)
     # The smallest code to the right is the next real step's, and its low bit is that step's flag.
-    codes = where(real, 2 * steps + resets, jnp.full_like(steps, 2 * time))
+    codes = 2 * steps + resets
+    codes = codes if real is None else jnp.where(real, codes, 2 * time)
     following = jnp.roll(jax.lax.cummin(codes, axis, reverse=True), -1, axis)
     flags = both(following % 2 == 1, steps < time - 1)
     assert flags is not None

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
+from jaxrnn.backends._layer import Layer, Operands
+from jaxrnn.backends.xla._loop import real_flags
 from jaxrnn.cells import Cell
 from jaxrnn.cells._carry import show_shapes
 from jaxrnn.cells._fields import batch_tuple, check_positive
@@ -22,10 +24,17 @@ from jaxrnn.recurrence._arguments import (
     leading_shape,
     read_call,
 )
+from jaxrnn.recurrence._contract import features_of
 from jaxrnn.recurrence._layer import Pass, run_layer
 from jaxrnn.recurrence._merge import MERGES, merge_directions
-from jaxrnn.recurrence._regularisers import check_rate, drop
+from jaxrnn.recurrence._regularisers import Regularisers, check_rate, layer_keys
 from jaxrnn.recurrence._stack_init import check_readable, init_cell, layer_inputs
+from jaxrnn.recurrence._wavefront import (
+    NoWavefrontError,
+    check_call,
+    prefers_wavefront,
+    run_wavefront,
+)
 from jaxrnn.sequence._steps import check_flags
 
 Flags = ArrayLike | list[Any] | None
@@ -48,16 +57,18 @@ class Stack:
         merge: How the top layer's directions are joined: ``"concat"``, ``"sum"``, ``"mul"`` or
             ``"mean"``.
         reverse: Run the only direction backward.
-        dropout: The rate of dropout between layers, when a ``key`` is given.
+        dropout: The rate of dropout between layers (Zaremba et al., 2014). Like the other two
+            rates, it acts only when a ``key`` is given.
         dropout_per_sequence: Draw one ``dropout`` mask for all steps of a row (Gal and
             Ghahramani, 2016), not one per step.
         weight_dropout: The rate at which entries of each ``recurrent_kernel`` are dropped, with
             one mask for all rows and steps of a call (Merity et al., 2018).
         zoneout: The rate at which units of the carry keep their old value at a step (Krueger et
-            al., 2017).
-        residual: Add each layer's input to its output, where their shapes agree.
-        wavefront: Run all layers in one loop, each a step behind the one below. ``None``
-            chooses.
+            al., 2017). It changes the step, so no kernel takes it.
+        residual: Add each layer's input, before dropout, to its output (Wu et al., 2016). A layer
+            whose output is shaped unlike its input, as the first often is, has no such path.
+        wavefront: Run all layers in one loop, each a step behind the one below, with the same
+            results. ``True`` raises where that cannot be done, and ``None`` chooses.
     """
 
     cell: Cell
@@ -83,6 +94,8 @@ class Stack:
             raise ValueError(f"merge must be one of {tuple(MERGES)}, got {self.merge!r}.")
         if self.reverse and self.bidirectional:
             raise ValueError("reverse=True needs bidirectional=False: both directions run already.")
+        if self.wavefront and self.bidirectional:
+            raise NoWavefrontError("with bidirectional=True a layer needs all of the one below")
         if self.backward_cell is not None:
             check_cell("backward_cell", self.backward_cell)
             if not self.bidirectional:
@@ -92,6 +105,10 @@ class Stack:
     def _cells(self) -> dict[str, Cell]:
         backward = self.cell if self.backward_cell is None else self.backward_cell
         return {"forward": self.cell} | ({"backward": backward} if self.bidirectional else {})
+
+    @property
+    def _regularisers(self) -> Regularisers:
+        return Regularisers(*(getattr(self, f.name) for f in dataclasses.fields(Regularisers)))
 
     @property
     def _is_random(self) -> bool:
@@ -192,7 +209,8 @@ class Stack:
         """Advances a forward stack by one step, for decoding and acting.
 
         ``x`` is ``(*batch, features)``, and ``mask`` and ``resets`` are ``(*batch,)``. Returns
-        ``(carry, y)``.
+        ``(carry, y)``. Each call draws its masks from ``key``: pass a new one at every step, or
+        the same one to keep the masks of ``weight_dropout`` and ``dropout_per_sequence``.
         """
         if self.bidirectional or self.reverse:
             option = "bidirectional" if self.bidirectional else "reverse"
@@ -205,7 +223,9 @@ class Stack:
             for name, value in (("mask", mask), ("resets", resets))
         ]
         xs, (mask, resets) = jax.tree.map(lambda v: jnp.asarray(v)[None], (x, flags))
-        carry, ys = self.apply(
+        # One step gives the layers nothing to overlap.
+        net = dataclasses.replace(self, wavefront=False)
+        carry, ys = net.apply(
             params,
             xs,
             mask=mask,
@@ -256,33 +276,73 @@ def _apply(
     context: PyTree,
     key: PRNGKeyArray | None,
 ) -> tuple[tuple[PyTree, ...], PyTree]:
+    layers = _passes(net, params, initial_carry, reset_carry)
+    call = (net._regularisers, xs, steps, settings, context, key)
+    wanted = net.wavefront
+    if wanted is None:
+        wanted = not net.bidirectional and prefers_wavefront(net.cell, net.num_layers, settings)
+    if wanted:
+        try:
+            check_call(settings, key)
+            if net.num_layers > 1 and settings.time:
+                return run_wavefront([one for (one,) in layers], *call)
+        except NoWavefrontError:
+            if net.wavefront:
+                raise
+    return _layer_by_layer(layers, net.merge, *call)
+
+
+def _passes(
+    net: Stack, params: Mapping[str, Any], initial_carry: PyTree, reset_carry: PyTree
+) -> list[list[Pass]]:
+    """Deals the parameters and carries out to each layer's directions."""
     _check_tree(net, params)
     initial = _split_carry(net, "initial_carry", initial_carry)
     reset = _split_carry(net, "reset_carry", reset_carry)
-    carries = []
-    for index in range(net.num_layers):
-        keys = [None] * 3 if key is None else jax.random.split(jax.random.fold_in(key, index), 3)
-        if index:
-            xs = drop(xs, net.dropout, keys[2], settings)
+
+    def one(index: int, side: int, name: str) -> Pass:
+        own, label = params[f"layer_{index}"][name], f"params['layer_{index}'][{name!r}]"
+        net._regularisers.check_weights(own, label)
+        at, reverse = index * len(net._cells) + side, bool(net.reverse) or name == "backward"
+        return Pass(net._cells[name], own, reverse, initial[at], reset[at], None, label, f"[{at}]")
+
+    return [
+        [one(index, side, name) for side, name in enumerate(net._cells)]
+        for index in range(net.num_layers)
+    ]
+
+
+def _layer_by_layer(
+    layers: list[list[Pass]],
+    merge: str,
+    regularisers: Regularisers,
+    xs: PyTree,
+    steps: Steps,
+    settings: Settings,
+    context: PyTree,
+    key: PRNGKeyArray | None,
+) -> tuple[tuple[PyTree, ...], PyTree]:
+    carries, leading, real = [], len(settings.steps_shape), None
+    if regularisers.residual:
+        layout = Layer(layers[0][0].cell, (), leading - 1, settings.time_major)
+        real = real_flags(layout, Operands(xs, (), steps.lengths, steps.mask))
+    for index, passes in enumerate(layers):
+        keys, top = layer_keys(key, index), index == len(layers) - 1
+        masks = regularisers.input_masks(
+            features_of(xs, leading), keys.inputs if index else None, settings
+        )
         passes = [
-            Pass(
-                cell,
-                params[f"layer_{index}"][name],
-                net.reverse or name == "backward",
-                initial[len(carries) + side],
-                reset[len(carries) + side],
-                keys[side],
-                f"params['layer_{index}'][{name!r}]",
-                f"[{len(carries) + side}]",
+            one._replace(
+                cell=regularisers.zone(one.cell, key),
+                params=regularisers.drop_weights(one.params, keys.weights[side]),
+                key=keys.steps[side],
             )
-            for side, (name, cell) in enumerate(net._cells.items())
+            for side, one in enumerate(passes)
         ]
-        results = run_layer(passes, xs, steps, settings, context)
+        results = run_layer(passes, regularisers.drop_inputs(xs, masks), steps, settings, context)
         carries += [carry for carry, _ in results]
-        top = index == net.num_layers - 1
-        leading = len(settings.steps_shape)
-        ys = merge_directions(net.merge if top else "concat", [y for _, y in results], leading)
+        ys = merge_directions(merge if top else "concat", [y for _, y in results], leading)
         if not top:
-            check_readable(net.cell, xs, ys)
-        xs = ys
+            check_readable(layers[0][0].cell, xs, ys)
+        xs = regularisers.connect(xs, ys, real)
     return tuple(carries), xs

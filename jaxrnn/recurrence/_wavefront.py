@@ -1,0 +1,251 @@
+"""Runs all layers of a one-directional stack in one loop, each a step behind the one below.
+
+At tick s, layer l works on step s - l, so T + L - 1 ticks do everything and no layer waits for
+another within a tick. Before its first step and after its last, a layer sees padding. The layers
+above the first are alike and are vmapped; the first, whose input may differ, runs beside them.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from jaxrnn.backends._layer import Direction, Layer, Operands
+from jaxrnn.backends._varying import vary_alike
+from jaxrnn.backends.xla import Scan
+from jaxrnn.backends.xla._loop import move_axis, real_flags
+from jaxrnn.backends.xla._step import bound_step, masked_step
+from jaxrnn.cells import Cell
+from jaxrnn.cells._carry import show_shapes
+from jaxrnn.recurrence._arguments import Settings, Steps
+from jaxrnn.recurrence._checkpoint import checkpointed
+from jaxrnn.recurrence._contract import with_batch
+from jaxrnn.recurrence._layer import Pass, prepare, step_keys, widened
+from jaxrnn.recurrence._regularisers import Regularisers, layer_keys
+from jaxrnn.recurrence._sharding import follow_batch, mesh_of
+from jaxrnn.recurrence._stack_init import check_readable
+
+
+def prefers_wavefront(cell: Cell, num_layers: int, settings: Settings) -> bool:
+    """Whether ``wavefront=None`` takes this schedule for a call that it can run.
+
+    Idle layers are fed padding even when the batch has none, and a user's cell may not be ready
+    for that, so only built-in cells should be chosen.
+    """
+    return False
+
+
+class NoWavefrontError(ValueError):
+    """The call is sound, but only layer by layer."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"wavefront=True cannot take this call: {reason}. Pass wavefront=None.")
+
+
+def check_call(settings: Settings, key: PRNGKeyArray | None) -> None:
+    """Raises unless the wavefront can run with this implementation and this kind of key."""
+    implementation = settings.implementation
+    if implementation not in (None, "xla") and not isinstance(implementation, Scan):
+        raise NoWavefrontError(f"implementation={implementation!r} runs one layer at a time")
+    if key is not None and "rbg" in str(jax.random.key_impl(key)):
+        raise NoWavefrontError("an 'rbg' key draws other numbers when the layers are vmapped")
+
+
+class _Signals(NamedTuple):
+    """What a layer reads at a tick, apart from its input."""
+
+    real: Array
+    reset: Array | None
+    key: PRNGKeyArray | None
+    dropped: PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class _Front(Cell):
+    """One tick as a cell, so that the scan and checkpointing run it as they run any other.
+
+    Parameters, carry and signals are pairs: the first layer's, and the others' stacked. A layer's
+    parameters come with its reset carry, and an upper layer's carry with its next input.
+    """
+
+    cell: Cell
+    regularisers: Regularisers
+    every_carry: bool
+
+    uses_context = True
+
+    def init(self, key: PRNGKeyArray, in_features: Any) -> PyTree:
+        raise TypeError("A wavefront's parameters are its Stack's.")
+
+    def initial_carry(self, batch_shape: tuple[int, ...]) -> PyTree:
+        raise TypeError("A wavefront's carry is its Stack's.")
+
+    def step(
+        self, params: PyTree, carry: PyTree, x: PyTree, context: PyTree = None
+    ) -> tuple[PyTree, PyTree]:
+        (first, (upper, waiting)), (x, signals) = carry, x
+        advance = functools.partial(self._advance, context)
+        first, y = advance(params[0], first, x, signals[0])
+        upper, ys = jax.vmap(advance)(params[1], upper, waiting, signals[1])
+        waiting = jax.tree.map(lambda v: v[None], y)
+        if len(signals[1].real) > 1:  # a lone upper layer may give another shape than it reads
+            waiting = jax.tree.map(lambda a, b: jnp.concatenate([a, b[:-1]]), waiting, ys)
+        top = jax.tree.map(lambda v: v[-1], ys)
+        return (first, (upper, waiting)), (top, (first, upper) if self.every_carry else None)
+
+    def _advance(
+        self, context: PyTree, fixed: PyTree, carry: PyTree, x: PyTree, now: _Signals
+    ) -> tuple[PyTree, PyTree]:
+        params, reset_carry = fixed
+        step = bound_step(self.cell, params, context)
+        fed = self.regularisers.drop_inputs(x, now.dropped)
+        carry, y = masked_step(
+            lambda start: step(start, fed, now.real, now.key),
+            carry,
+            now.real,
+            now.reset,
+            reset_carry,
+        )
+        return carry, self.regularisers.connect(x, y, now.real)
+
+
+def run_wavefront(
+    passes: Sequence[Pass],
+    regularisers: Regularisers,
+    xs: PyTree,
+    steps: Steps,
+    settings: Settings,
+    context: PyTree,
+    key: PRNGKeyArray | None,
+) -> tuple[tuple[PyTree, ...], PyTree]:
+    """Returns each layer's carry and the top outputs, for two or more layers and some steps."""
+    cell, depth = regularisers.zone(passes[0].cell, key), len(passes)
+    layer = Layer(cell, (passes[0].reverse,), len(settings.batch_shape), settings.time_major)
+    clock = _Clock(settings.time, settings.time_axis, depth, passes[0].reverse)
+    with mesh_of(xs), jax.named_scope("wavefront"):
+        call = Operands(xs, (), steps.lengths, steps.mask, context)
+        call, features = _prepare_layers(passes, layer, call, steps.resets, settings)
+        first, *upper = call.directions
+        real = real_flags(layer, call)
+
+        def randomise(index: Any, params: PyTree, dropout: bool) -> tuple[PyTree, _Signals]:
+            keys = layer_keys(key, index)
+            masks = regularisers.input_masks(features, keys.inputs if dropout else None, settings)
+            flags = clock.in_order((real, first.resets, masks))
+            signals = _Signals(
+                jnp.ones(settings.time, bool) if real is None else flags[0],
+                flags[1],
+                clock.in_order(step_keys(cell, keys.steps[0], settings.time), axis=0),
+                flags[2],
+            )
+            return widened(
+                passes[0].cell, regularisers.drop_weights(params, keys.weights[0])
+            ), signals
+
+        stacked: Direction = jax.tree.map(
+            lambda *v: jnp.stack(v), *(d._replace(resets=None) for d in upper)
+        )
+        params, signals = randomise(0, first.params, dropout=False)
+        upper_params, upper_signals = jax.vmap(functools.partial(randomise, dropout=True))(
+            jnp.arange(1, depth), stacked.params
+        )
+        x, signals = jax.tree.map(clock.extend, (clock.in_order(call.xs), signals))
+        front = Direction(
+            ((params, first.reset_carry), (upper_params, stacked.reset_carry)),
+            (first.initial, stacked.initial),
+        )
+        ticks = (x, (signals, jax.tree.map(clock.stagger, upper_signals)))
+        call = vary_alike(Operands(ticks, (front,), context=context))
+        layer = Layer(_Front(cell, regularisers, settings.every_carry), (False,), 0, True)
+        if settings.checkpoint_every:
+            (outcome,) = checkpointed(Scan(), layer, call, settings.checkpoint_every)
+        else:
+            (outcome,) = Scan().run(layer, call)
+
+        (lowest, (others, _)), (ys, history) = outcome.carry, outcome.ys
+        if settings.every_carry:
+            lowest, others = history[0], move_axis(history[1], 1, 0)
+        carries = [lowest, *(jax.tree.map(lambda v, i=i: v[i], others) for i in range(depth - 1))]
+        if settings.every_carry:
+            carries = map(clock.steps_of, carries, range(depth))
+        return tuple(carries), clock.steps_of(ys, depth - 1)
+
+
+def _prepare_layers(
+    passes: Sequence[Pass], layer: Layer, call: Operands, resets: Array | None, settings: Settings
+) -> tuple[Operands, PyTree]:
+    """Checks every layer. Returns them as a call's directions, and the features between them."""
+    first, features = prepare(passes[0], layer, call, resets, settings)
+    between = with_batch(features, settings.steps_shape)
+    check_readable(passes[0].cell, call.xs, between)
+    waiting = jax.tree.map(
+        lambda v: jnp.zeros(v.shape, v.dtype), with_batch(features, settings.batch_shape)
+    )
+    upper: list[Direction] = []
+    for index, one in enumerate(passes[1:], 1):
+        if _types(one.params) != _types(passes[1].params):
+            raise NoWavefrontError(
+                f"layers above the first must be alike, but {one.params_name} is "
+                f"{_types(one.params)} and {passes[1].params_name} is {_types(passes[1].params)}"
+            )
+        # The first layer's resets serve all, so they need not be turned around again.
+        own, output = prepare(
+            one._replace(reverse=False), layer, call._replace(xs=between), resets, settings
+        )
+        if index < len(passes) - 1 and _types(output) != _types(features):
+            raise NoWavefrontError(
+                f"layers above the first must be alike, but layer {index} reads "
+                f"{_types(features)} and gives {_types(output)}"
+            )
+        upper.append(own._replace(initial=(own.initial, waiting)))
+    return follow_batch(layer, call._replace(directions=(first, *upper))), features
+
+
+def _types(tree: PyTree) -> str:
+    return f"{show_shapes(tree)} of {'/'.join(str(v.dtype) for v in jax.tree.leaves(tree))}"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Clock:
+    """Converts between a call's time axis and a leading axis of ticks."""
+
+    time: int
+    axis: int
+    depth: int
+    reverse: bool
+
+    def in_order(self, tree: PyTree, axis: int | None = None) -> PyTree:
+        """Puts time first, in the order in which it is run. A single step stands for all."""
+        tree = move_axis(tree, self.axis if axis is None else axis, 0)
+        tree = jax.tree.map(lambda v: jnp.broadcast_to(v, (self.time, *v.shape[1:])), tree)
+        return self._orient(tree)
+
+    def extend(self, steps: Array) -> Array:
+        """The first layer's ticks: its steps, then zeros, which as flags mean padding."""
+        return _append_zeros(steps, self.depth - 1, axis=0)
+
+    def stagger(self, steps: Array) -> Array:
+        """Turns the upper layers' ``(layer, time)`` into ``(tick, layer)``, zero when idle."""
+        count, ticks, rest = self.depth - 1, self.time + self.depth - 1, steps.shape[2:]
+        # Rows read back one shorter than they were laid out each start one place later.
+        flat = _append_zeros(steps, self.depth, axis=1).reshape(count * (ticks + 1), *rest)
+        flat = jnp.concatenate([flat[-1:], flat[: count * ticks - 1]])
+        return jnp.swapaxes(flat.reshape(count, ticks, *rest), 0, 1)
+
+    def steps_of(self, ticks: PyTree, layer: int) -> PyTree:
+        """The ticks at which a layer worked, in the call's layout."""
+        steps = jax.tree.map(lambda v: v[layer : layer + self.time], ticks)
+        return move_axis(self._orient(steps), 0, self.axis)
+
+    def _orient(self, tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda v: v[::-1], tree) if self.reverse else tree
+
+
+def _append_zeros(array: Array, count: int, axis: int) -> Array:
+    # Unlike jnp.pad, this takes keys too.
+    zero = jnp.zeros_like(jax.lax.slice_in_dim(array, 0, 1, axis=axis))
+    return jnp.concatenate([array, jnp.repeat(zero, count, axis)], axis)
