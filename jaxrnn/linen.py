@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any, Self
 import flax.linen as nn
 
 from jaxrnn._flax._linen import Recurrent
-from jaxrnn._flax._options import documents_options, make_cell, option_fields, options_of
+from jaxrnn._flax._options import documents_options, make, option_fields, options_of
 from jaxrnn._flax._shell import Shell
+from jaxrnn._flax._windows import Filter, Window, width_of
 from jaxrnn.cells import Cell, GRUCell, LSTMCell, SimpleCell
 from jaxrnn.recurrence import Stack
 
-__all__ = ["GRU", "LSTM", "RNN", "SimpleRNN"]
+__all__ = ["GRU", "LSTM", "RNN", "ContextProjection", "RowConv", "SimpleRNN"]
 
 
 @documents_options(Stack, Shell)
@@ -58,7 +59,7 @@ class LSTM(Recurrent, option_fields(LSTMCell)):
 
     @nn.nowrap
     def _cell(self) -> Cell:
-        return make_cell(LSTMCell, self.features, vars(self))
+        return make(LSTMCell, vars(self), self.features)
 
 
 @documents_options(GRUCell, Stack, Shell)
@@ -78,7 +79,7 @@ class GRU(Recurrent, option_fields(GRUCell)):
 
     @nn.nowrap
     def _cell(self) -> Cell:
-        return make_cell(GRUCell, self.features, vars(self))
+        return make(GRUCell, vars(self), self.features)
 
 
 @documents_options(SimpleCell, Stack, Shell)
@@ -98,4 +99,58 @@ class SimpleRNN(Recurrent, option_fields(SimpleCell)):
 
     @nn.nowrap
     def _cell(self) -> Cell:
-        return make_cell(SimpleCell, self.features, vars(self))
+        return make(SimpleCell, vars(self), self.features)
+
+
+@documents_options(Filter)
+class RowConv(nn.Module, option_fields(Filter)):
+    """:func:`jaxrnn.sequence.row_conv` with a learned ``kernel``.
+
+    Args:
+        kernel_size: How many steps an output sees, the present one included.
+    """
+
+    kernel_size: int
+
+    if TYPE_CHECKING:
+
+        def __init__(self, kernel_size: int, **options: Any) -> None: ...
+
+    def __call__(self, x: Any, *, seq_lengths: Any = None) -> Any:
+        """Convolves a padded ``(*batch, time, features)`` array or a ``Ragged``."""
+        conv, kernel = self._load(x)
+        return conv.apply(kernel, x, seq_lengths)
+
+    def stream(self, x: Any, tail: Any = None, *, seq_lengths: Any = None) -> tuple[Any, Any]:
+        """Returns ``(tail, y)`` for one chunk, as :func:`jaxrnn.sequence.stream_row_conv` does."""
+        conv, kernel = self._load(x)
+        return conv.stream(kernel, x, tail, seq_lengths)
+
+    @nn.compact
+    def _load(self, x: Any) -> tuple[Filter, Any]:
+        conv = make(Filter, vars(self), self.kernel_size)
+        return conv, self.param("kernel", conv.init, width_of(x))
+
+
+@documents_options(Window)
+class ContextProjection(nn.Module, option_fields(Window)):
+    """:func:`jaxrnn.sequence.context_projection`, whose padding may be learned.
+
+    Args:
+        start: The window's first step, relative to the present one.
+        length: The number of steps in the window.
+    """
+
+    start: int
+    length: int
+
+    if TYPE_CHECKING:
+
+        def __init__(self, start: int, length: int, **options: Any) -> None: ...
+
+    @nn.compact
+    def __call__(self, x: Any, *, seq_lengths: Any = None) -> Any:
+        """Gives each step of a padded array or a ``Ragged`` its ``length * features`` window."""
+        window = make(Window, vars(self), self.start, self.length)
+        padding = self.param("padding", window.init, width_of(x)) if window.rows else None
+        return window.apply(padding, x, seq_lengths)

@@ -5,13 +5,14 @@ from typing import Any, Self
 from flax import nnx
 from jaxtyping import PyTree
 
-from jaxrnn._flax._nnx import Recurrent
-from jaxrnn._flax._options import documents_options, make_cell, options_of, takes_options
+from jaxrnn._flax._nnx import Recurrent, check_rngs
+from jaxrnn._flax._options import documents_options, make, options_of, takes_options
 from jaxrnn._flax._shell import Shell
+from jaxrnn._flax._windows import Filter, Window
 from jaxrnn.cells import GRUCell, LSTMCell, SimpleCell
 from jaxrnn.recurrence import Stack
 
-__all__ = ["GRU", "LSTM", "RNN", "SimpleRNN"]
+__all__ = ["GRU", "LSTM", "RNN", "ContextProjection", "RowConv", "SimpleRNN"]
 
 
 @documents_options(Stack, Shell)
@@ -76,7 +77,7 @@ class LSTM(Recurrent):
     ) -> None:
         self.features = features
         super().__init__(
-            in_features, make_cell(LSTMCell, features, options), options, deterministic, rngs
+            in_features, make(LSTMCell, options, features), options, deterministic, rngs
         )
 
 
@@ -103,7 +104,7 @@ class GRU(Recurrent):
     ) -> None:
         self.features = features
         super().__init__(
-            in_features, make_cell(GRUCell, features, options), options, deterministic, rngs
+            in_features, make(GRUCell, options, features), options, deterministic, rngs
         )
 
 
@@ -130,5 +131,62 @@ class SimpleRNN(Recurrent):
     ) -> None:
         self.features = features
         super().__init__(
-            in_features, make_cell(SimpleCell, features, options), options, deterministic, rngs
+            in_features, make(SimpleCell, options, features), options, deterministic, rngs
         )
+
+
+@documents_options(Filter)
+class RowConv(nnx.Module):
+    """:func:`jaxrnn.sequence.row_conv` with a learned ``kernel``.
+
+    Args:
+        in_features: The width of the input, and of the output.
+        kernel_size: How many steps an output sees, the present one included.
+        rngs: The ``params`` stream.
+    """
+
+    @takes_options(Filter)
+    def __init__(
+        self, in_features: int, kernel_size: int, *, rngs: nnx.Rngs, **options: Any
+    ) -> None:
+        self._conv = make(Filter, options, kernel_size)
+        self.kernel = nnx.Param(self._conv.init(check_rngs(rngs).params(), in_features))
+
+    def __call__(self, x: Any, *, seq_lengths: Any = None) -> Any:
+        """Convolves a padded ``(*batch, time, features)`` array or a ``Ragged``."""
+        return self._conv.apply(self.kernel[...], x, seq_lengths)
+
+    def stream(self, x: Any, tail: Any = None, *, seq_lengths: Any = None) -> tuple[Any, Any]:
+        """Returns ``(tail, y)`` for one chunk, as :func:`jaxrnn.sequence.stream_row_conv` does."""
+        return self._conv.stream(self.kernel[...], x, tail, seq_lengths)
+
+
+@documents_options(Window)
+class ContextProjection(nnx.Module):
+    """:func:`jaxrnn.sequence.context_projection`, whose padding may be learned.
+
+    Args:
+        in_features: The width of the input.
+        start: The window's first step, relative to the present one.
+        length: The number of steps in the window.
+        rngs: The ``params`` stream, if the padding is learned.
+    """
+
+    @takes_options(Window)
+    def __init__(
+        self,
+        in_features: int,
+        start: int,
+        length: int,
+        *,
+        rngs: nnx.Rngs | None = None,
+        **options: Any,
+    ) -> None:
+        self._window = window = make(Window, options, start, length)
+        padding = window.init(check_rngs(rngs).params(), in_features) if window.rows else None
+        self.padding = nnx.data(None if padding is None else nnx.Param(padding))
+
+    def __call__(self, x: Any, *, seq_lengths: Any = None) -> Any:
+        """Gives each step of a padded array or a ``Ragged`` its ``length * features`` window."""
+        padding = None if self.padding is None else self.padding[...]
+        return self._window.apply(padding, x, seq_lengths)

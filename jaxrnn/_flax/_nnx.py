@@ -240,10 +240,11 @@ class Recurrent(nnx.Module):
         )
 
 
-def check_rngs(rngs: Any) -> None:
-    """Raises unless ``rngs`` is what NNX constructors take."""
+def check_rngs(rngs: Any) -> nnx.Rngs:
+    """Returns ``rngs`` if it is what NNX constructors take."""
     if not isinstance(rngs, nnx.Rngs):
         raise ValueError(f"rngs must be such as nnx.Rngs(0), got {type(rngs).__name__}.")
+    return rngs
 
 
 def _is_variable(node: Any) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from jaxrnn._flax._shell import Shell
 from jaxrnn.recurrence import Stack
 
+Made = TypeVar("Made")
 Class = TypeVar("Class", bound=type)
 Init = TypeVar("Init", bound=Callable[..., None])
 
@@ -26,14 +27,14 @@ def _pick(owner: type, options: Mapping[str, Any]) -> dict[str, Any]:
     return {field.name: options[field.name] for field in _keywords(owner) if field.name in options}
 
 
-def make_cell(cell_type: type, features: int, options: Mapping[str, Any]) -> Any:
-    """Builds a built-in cell from those of the options that are its own."""
-    return cell_type(features, **_pick(cell_type, options))
+def make(owner: type[Made], options: Mapping[str, Any], *arguments: Any) -> Made:
+    """Builds a cell, for one, from those of the options that are its own."""
+    return owner(*arguments, **_pick(owner, options))
 
 
 def make_shell(cell: Any, options: Mapping[str, Any]) -> Shell:
-    """Builds and checks the rest."""
-    return Shell(Stack(cell, **_pick(Stack, options)), **_pick(Shell, options))
+    """Builds and checks the stack around ``cell``, and how it is run."""
+    return make(Shell, options, make(Stack, options, cell))
 
 
 def options_of(net: Stack) -> dict[str, Any]:
@@ -71,19 +72,30 @@ def takes_options(*owners: type) -> Callable[[Init], Init]:
     return decorate
 
 
+class _ConstructorSignature:
+    """Shows ``inspect.signature`` an NNX class's constructor, which its metaclass hides."""
+
+    def __get__(self, module: Any, owner: Any) -> inspect.Signature:
+        if module is not None:  # an instance's signature is that of its __call__
+            raise AttributeError("__signature__")
+        _, *parameters = inspect.signature(owner.__init__).parameters.values()
+        return inspect.Signature(parameters)
+
+
 def documents_options(*owners: type) -> Callable[[Class], Class]:
     """Continues a docstring that ends in ``Args:`` with the owners' entries for their keywords."""
 
     def decorate(cls: Class) -> Class:
-        entries = [
-            entry
-            for owner in owners
-            for entry, name in re.findall(
-                r"^(    (\w+): .*(?:\n {8}.*)*)", inspect.getdoc(owner) or "", re.MULTILINE
-            )
-            if name in {field.name for field in _keywords(owner)}
-        ]
-        cls.__doc__ = "\n".join([inspect.cleandoc(cls.__doc__ or ""), *entries])
+        entries: dict[str, str] = {}
+        for owner in owners:
+            names = {field.name for field in _keywords(owner)}
+            text = "\n".join(inspect.getdoc(base) or "" for base in owner.__mro__)
+            for entry, name in re.findall(r"^(    (\w+): .*(?:\n {8}.*)*)", text, re.MULTILINE):
+                if name in names:
+                    entries.setdefault(name, entry)
+        cls.__doc__ = "\n".join([inspect.cleandoc(cls.__doc__ or ""), *entries.values()])
+        if hasattr(cls.__init__, "__signature__"):
+            cls.__signature__ = _ConstructorSignature()
         return cls
 
     return decorate

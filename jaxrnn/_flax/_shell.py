@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray, PyTree
 
+from jaxrnn._flax._types import Types
 from jaxrnn.cells import Cell
 from jaxrnn.cells._carry import show_shapes
 from jaxrnn.cells._dense import DenseCell
@@ -24,7 +25,7 @@ LEARNED = "initial_carry"
 
 
 @dataclasses.dataclass(frozen=True)
-class Shell:
+class Shell(Types):
     """A stack, and how a module runs it.
 
     Args:
@@ -33,8 +34,6 @@ class Shell:
         checkpoint_every: Keep the carry only every so many steps, and recompute between them in
             the backward pass.
         implementation: As for :func:`jaxrnn.unroll`.
-        dtype: The type that inputs are cast to. ``None`` leaves them as they are.
-        param_dtype: The type of new parameters.
         learn_initial_carry: Add the parameter ``initial_carry``, shared by all rows, from which
             sequences start and restart.
     """
@@ -44,15 +43,11 @@ class Shell:
     time_major: bool = False
     checkpoint_every: int | None = None
     implementation: str | None = None
-    dtype: Any = None
-    param_dtype: Any = jnp.float32
     learn_initial_carry: bool = False
 
     def __post_init__(self) -> None:
         Settings((), 0, checkpoint_every=self.checkpoint_every, implementation=self.implementation)
-        vars(self)["param_dtype"] = floating_type("param_dtype", self.param_dtype)
-        if self.dtype is not None:
-            vars(self)["dtype"] = floating_type("dtype", self.dtype)
+        super().__post_init__()
 
     @property
     def places(self) -> list[tuple[str, str]]:
@@ -90,7 +85,7 @@ class Shell:
 
     def describe(self, xs: Any, *, has_time: bool) -> tuple[tuple[int, ...], PyTree]:
         """Returns the batch shape of an input, and the shapes and types of one row's one step."""
-        cell, xs = self.stack.cell, self.cast(xs)
+        cell, xs = self.stack.cell, self.cast_input(xs)
         if isinstance(xs, Ragged):
             batch, xs, leading = (len(xs.starts) - 1,), xs.values, 1
         elif has_time:
@@ -123,16 +118,16 @@ class Shell:
             for index, features in enumerate(inputs)
         }
 
-    def cast(self, xs: Any) -> Any:
+    def cast_input(self, xs: Any) -> Any:
         """Applies ``dtype``. Integers are left to a user's cell, for which they may be ids."""
         if self.dtype is None:
             return xs
         if isinstance(xs, Ragged):
-            return xs.replace(values=self.cast(xs.values))
+            return xs.replace(values=self.cast_input(xs.values))
         counts = hasattr(xs, "dtype") and xs.dtype.kind in "biu"
         if counts and isinstance(self.stack.cell, DenseCell):
             return jnp.asarray(xs, self.dtype)
-        return cast_floats(xs, self.dtype)
+        return self.cast(xs)
 
     def learnable(self, start: Carry) -> Carry:
         """Returns one row's carry as a parameter: ``None`` stands for what has no gradient."""
@@ -168,7 +163,7 @@ class Shell:
             keywords[name] = start if keywords[name] is None else keywords[name]
         return self.stack.apply(
             params,
-            self.cast(xs),
+            self.cast_input(xs),
             time_major=self.time_major,
             checkpoint_every=self.checkpoint_every,
             implementation=self.implementation,
@@ -181,14 +176,9 @@ class Shell:
         """:meth:`Stack.step`, with ``start`` for each carry that is not given."""
         if keywords["reset_carry"] is None:
             keywords["reset_carry"] = start
-        return self.stack.step(params, start if carry is None else carry, self.cast(x), **keywords)
-
-
-def floating_type(name: str, dtype: Any) -> Any:
-    """Returns one spelling of a floating type, so that equal options compare equal."""
-    if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
-        raise ValueError(f"{name} must be a floating type such as jnp.float32, got {dtype!r}.")
-    return jnp.dtype(dtype)
+        return self.stack.step(
+            params, start if carry is None else carry, self.cast_input(x), **keywords
+        )
 
 
 def _is_learnable(leaf: Any) -> bool:

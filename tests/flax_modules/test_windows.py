@@ -1,0 +1,57 @@
+"""``RowConv`` and ``ContextProjection``."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxrnn
+from jaxrnn import sequence
+from tests.flax_modules.apis import LENGTHS, both_apis, build, inputs
+from tests.suite import assert_close
+
+RAGGED = sequence.Ragged(inputs(9, 3), [0, 5, 5, 8])
+
+
+@both_apis
+def test_row_conv(api):
+    tree, call = build(api, "RowConv", 2, xs=RAGGED, activation=jnp.tanh)
+    assert jax.tree.map(np.shape, tree) == {"kernel": (2, 3)}
+    for x, lengths in ((inputs(), LENGTHS), (RAGGED, None)):
+        want = sequence.row_conv(x, tree["kernel"], seq_lengths=lengths, activation=jnp.tanh)
+        assert_close(call(tree, x, seq_lengths=lengths), want)
+    tail, first = call(tree, inputs()[:, :2], method="stream")
+    _, second = call(tree, inputs()[:, 2:], tail, method="stream")
+    assert_close(np.concatenate([first, second], 1)[:, 1:], call(tree, inputs())[:, :-1])
+
+
+@both_apis
+@pytest.mark.parametrize(
+    ("start", "length", "trainable", "rows"), [(-2, 4, True, 3), (-2, 4, False, 0), (0, 1, True, 0)]
+)
+def test_context_projection(api, start, length, trainable, rows):
+    tree, call = build(api, "ContextProjection", start, length, trainable_padding=trainable)
+    assert jax.tree.map(np.shape, tree) == ({"padding": (rows, 3)} if rows else {})
+    for x, lengths in ((inputs(), LENGTHS), (RAGGED, None)):
+        keywords = {"seq_lengths": lengths, "padding": tree.get("padding")}
+        want = sequence.context_projection(x, start, length, **keywords)
+        assert_close(call(tree, x, seq_lengths=lengths), want)
+
+
+@both_apis
+def test_dtype_and_bad_sizes(api):
+    tree, call = build(api, "RowConv", 2, dtype=jnp.bfloat16)
+    assert jax.eval_shape(call, tree, inputs()).dtype == jnp.bfloat16
+    with pytest.raises(ValueError, match="kernel_size must be a positive integer"):
+        build(api, "RowConv", 0)
+    with pytest.raises(ValueError, match="length must be a positive integer"):
+        build(api, "ContextProjection", -1, 0)
+
+
+def test_initialisers_are_no_part_of_the_graph():
+    def graph():
+        options = {"kernel_init": nnx.initializers.normal(), "rngs": nnx.Rngs(0)}
+        return nnx.graphdef(jaxrnn.nnx.RowConv(3, 2, **options))
+
+    assert graph() == graph()
