@@ -164,8 +164,8 @@ def gru_ht_part1(
         gate_activation: As for :func:`lstm_ctht`.
         candidate_activation: Unused in this part; the three GRU kernels take the same names.
     """
-    gate, _, _, r, _, h = _read_gru(gates, h, gate_activation, candidate_activation)
-    return _widened(lambda r, h: gate(r) * h, r, jnp.asarray(h))
+    gate, _, _, r, _, state = _read_gru(gates, h, gate_activation, candidate_activation)
+    return _widened(lambda r, h: gate(r) * h, r, state)
 
 
 def gru_ht_part2(
@@ -179,8 +179,8 @@ def gru_ht_part2(
 
     The arguments are :func:`gru_ht_part1`'s, with block n completed.
     """
-    gate, candidate, z, _, n, h = _read_gru(gates, h, gate_activation, candidate_activation)
-    return _widened(lambda z, n, h: take_candidate(gate(z), candidate(n), h), z, n, jnp.asarray(h))
+    gate, candidate, z, _, n, state = _read_gru(gates, h, gate_activation, candidate_activation)
+    return _widened(lambda z, n, h: take_candidate(gate(z), candidate(n), h), z, n, state)
 
 
 def gru_h1(

@@ -62,12 +62,12 @@ def dynamic_lstm(
         candidate_activation=candidate_activation,
         cell_activation=cell_activation,
     )
-    ragged, weight, (c0, h0) = _read(ragged, weight, 4, c0=c0, h0=h0)
+    ragged, weight, states = _read(ragged, weight, 4, c0=c0, h0=h0)
     blocks = 7 if use_peepholes else 4
     bias = _read_bias(bias, blocks, len(weight), f" for use_peepholes={bool(use_peepholes)}")
     kind = LSTMCell if _have_kernel(functions) else ProjectedLSTMCell
     cell = kind(len(weight), peephole=bool(use_peepholes), **functions)
-    return _lstm(cell, bool(is_reverse), ragged, weight, bias, LSTMCarry(c0, h0))
+    return _lstm(cell, bool(is_reverse), ragged, weight, bias, LSTMCarry(*states))
 
 
 def dynamic_gru(

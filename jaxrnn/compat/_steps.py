@@ -1,7 +1,7 @@
 """Chainer's lists of shrinking steps, to and from a padded time-major array.
 
-The lengths follow from the shapes, so every index is a constant, and a list of any length costs
-one concatenation or split and one gather.
+The lengths follow from the shapes, so every index is a constant, and a traced list of any length
+costs one concatenation or split and one gather.
 """
 
 import functools
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -48,8 +49,19 @@ def pad_steps(steps: list[Array]) -> Float[Array, "time batch features"]:
     return take_rows(jnp.concatenate(steps), jnp.asarray(index), jnp.asarray(real))
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def unpad_steps(padded: Float[Array, "time batch features"], sizes: tuple[int, ...]) -> list[Array]:
     """Undoes :func:`pad_steps`."""
-    rows = padded[np.nonzero(real_steps(sizes))]
-    return list(jax.lax.split(rows, sizes))
+    if isinstance(padded, jax.core.Tracer):
+        return _split_steps(padded, sizes)
+    # XLA compiles each result of a split separately. Steps of one size can share their code.
+    return [_take_step(padded, t, rows) for t, rows in enumerate(sizes)]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _split_steps(padded: Array, sizes: tuple[int, ...]) -> list[Array]:
+    return list(jax.lax.split(padded[np.nonzero(real_steps(sizes))], sizes))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _take_step(padded: Array, t: int, rows: int) -> Array:
+    return padded[t, :rows]

@@ -92,13 +92,15 @@ def test_nan_in_the_state_of_an_absent_row_reaches_no_gradient():
     assert_close(got, wanted)
 
 
-def test_none_is_zeros(x64):
-    _, ws, _, xs = problem(4, 1, 1, [1, 1], batch=1)
-    hy, cy, _ = chainer.n_step_lstm(1, 0.0, None, None, ws, None, xs)
+def test_none_is_zeros_outside_jit(x64):
+    _, ws, _, xs = problem(4, 1, 1, [2, 1], batch=2)
+    hy, cy, ys = chainer.n_step_lstm(1, 0.0, None, None, ws, None, xs)
     params = {"input_kernel": np.vstack(ws[0][:4]).T, "recurrent_kernel": np.vstack(ws[0][4:]).T}
     carry = np.zeros((2, 5))
-    for x in xs:
-        carry, _ = oracle.lstm()(params, carry, x[0])
+    for x, y in zip(xs, ys, strict=True):
+        carry, h = oracle.lstm()(params, carry, x[0])
+        assert len(y) == len(x)
+        assert_close(y[0], h)
     assert hy.dtype == np.float64
     assert_close((cy[0, 0], hy[0, 0]), carry)
 
