@@ -1,0 +1,171 @@
+"""Loads the CPU kernels, and hands them a call's arrays under the names of ``binding.cc``."""
+
+import ctypes
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxrnn.backends._kernel import (
+    Kernel,
+    call_by_name,
+    library_path,
+    native_cell,
+    register,
+    saved_width,
+)
+from jaxrnn.backends._layer import Direction, Layer, Operands, Outcome
+from jaxrnn.cells import LSTMCarry, LSTMCell
+
+
+@functools.cache
+def instruction_sets() -> tuple[str, ...]:
+    """The builds that this CPU can run, fastest first."""
+    detect = ctypes.CDLL(str(library_path("cpu_detect"))).jaxrnn_instruction_sets
+    detect.restype = ctypes.c_char_p
+    return tuple(detect().decode().split())
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuKernel(Kernel):
+    """The CPU kernels. Users get the defaults; tests reach each build and division of work.
+
+    Attributes:
+        library: The build to run, if not the fastest installed one.
+        workers: How many threads to plan for, if not the size of XLA's pool.
+        slices: If set, all workers are used whether they pay or not, this many to a row.
+    """
+
+    platform: ClassVar[str] = "cpu"
+    gathers: bool = True
+    library: Path | None = None
+    workers: int = 0
+    slices: int = 0
+
+    def _target(self) -> str:
+        return register(self.library or library_path(f"cpu_{instruction_sets()[0]}"), "cpu")
+
+    def unavailable(self) -> str | None:
+        try:
+            self._target()
+        except (ImportError, OSError, AttributeError, RuntimeError) as error:
+            return (
+                f"the CPU kernels did not load ({error}); they are compiled when jaxrnn is "
+                "installed, so install a C++17 compiler and then jaxrnn again, with --no-cache-dir"
+            )
+        return None
+
+    def saved_types(self, layer: Layer, operands: Operands) -> list[jax.ShapeDtypeStruct]:
+        # Integers, since padding is left unwritten and jax_debug_nans would look at floats.
+        bits = np.uint64 if operands.xs.dtype == np.float64 else np.uint32
+        shape = (*operands.xs.shape[:3], saved_width(layer.cell))
+        return [jax.ShapeDtypeStruct(shape, bits)] * len(layer.reverse)
+
+    def forward(
+        self, layer: Layer, operands: Operands, wanted: tuple[Outcome, ...], save: bool
+    ) -> tuple[tuple[Outcome, ...], list[Array]]:
+        saved = _name_saved(self.saved_types(layer, operands) if save else [])
+        arguments = _name_operands(operands, "")
+        got = self._call(layer, arguments, _name_outcomes(wanted, "") | saved, backward=False)
+
+        def carry(name: str) -> Any:
+            return _read_carry(layer, got, name)
+
+        return tuple(
+            Outcome(carry(f"{i}.final"), got.get(f"{i}.ys"), carry(f"{i}.every"))
+            for i in range(len(wanted))
+        ), [got[name] for name in saved]
+
+    def backward(
+        self,
+        layer: Layer,
+        operands: Operands,
+        saved: Sequence[Array],
+        cotangents: tuple[Outcome, ...],
+        wanted: Operands,
+    ) -> Operands:
+        carriless = tuple(d._replace(initial=None, reset_carry=None) for d in operands.directions)
+        arguments = _name_operands(operands._replace(directions=carriless), "")
+        arguments |= _name_saved(saved) | _name_outcomes(cotangents, "d_")
+        shares = {f"{i}.d_xs": wanted.xs for i in range(len(cotangents))}
+        results = _name_operands(wanted._replace(xs=None), "d_") | shares
+        got = self._call(layer, arguments, results, backward=True)
+        directions = tuple(
+            Direction(
+                {name: got.get(f"{i}.d_{name}") for name in d.params},
+                _read_carry(layer, got, f"{i}.d_initial"),
+                reset_carry=_read_carry(layer, got, f"{i}.d_reset"),
+            )
+            for i, d in enumerate(operands.directions)
+        )
+        d_xs = (
+            None if wanted.xs is None else functools.reduce(jnp.add, map(got.__getitem__, shares))
+        )
+        return Operands(d_xs, directions)
+
+    def _call(
+        self, layer: Layer, arguments: dict[str, Any], results: dict[str, Any], *, backward: bool
+    ) -> dict[str, Array]:
+        def swap(name: str, value: Any) -> Any:
+            """Undoes the swap that made a time-major call batch-major, so neither is a copy."""
+            steps = name.endswith(("xs", "ys", "mask", "resets", "every.c", "every.h"))
+            if not (layer.time_major and steps) or value is None:
+                return value
+            if isinstance(value, jax.ShapeDtypeStruct):
+                members, rows, time, *rest = value.shape
+                return jax.ShapeDtypeStruct((members, time, rows, *rest), value.dtype)
+            return jnp.swapaxes(value, 1, 2)
+
+        def swapped(buffers: dict[str, Any]) -> dict[str, Any]:
+            return {name: swap(name, value) for name, value in buffers.items()}
+
+        return swapped(
+            call_by_name(
+                self._target(),
+                swapped(arguments),
+                swapped(results),
+                cell=native_cell(layer.cell),
+                reverse=np.array(layer.reverse, np.int32),
+                backward=backward,
+                time_major=layer.time_major,
+                workers=np.int64(self.workers),
+                slices=np.int64(self.slices),
+            )
+        )
+
+
+def _name_carry(name: str, carry: Any) -> dict[str, Any]:
+    parts = carry._asdict() if isinstance(carry, LSTMCarry) else {"h": carry}
+    return {f"{name}.{part}": value for part, value in parts.items()}
+
+
+def _read_carry(layer: Layer, got: dict[str, Array], name: str) -> Any:
+    h = got.get(f"{name}.h")
+    return (got.get(f"{name}.c"), h) if isinstance(layer.cell, LSTMCell) else h
+
+
+def _name_saved(saved: Sequence[Any]) -> dict[str, Any]:
+    return {f"{i}.saved": value for i, value in enumerate(saved)}
+
+
+def _name_operands(operands: Operands, flow: str) -> dict[str, Any]:
+    named = {"xs": operands.xs, "lengths": operands.lengths, "mask": operands.mask}
+    for i, d in enumerate(operands.directions):
+        named |= {f"{i}.{flow}{name}": value for name, value in d.params.items()}
+        named |= {f"{i}.resets": d.resets} | _name_carry(f"{i}.{flow}initial", d.initial)
+        named |= _name_carry(f"{i}.{flow}reset", d.reset_carry)
+    return named
+
+
+def _name_outcomes(outcomes: tuple[Outcome, ...], flow: str) -> dict[str, Any]:
+    named = {}
+    for i, (carry, ys, carries) in enumerate(outcomes):
+        named |= {f"{i}.{flow}ys": ys} | _name_carry(f"{i}.{flow}final", carry)
+        named |= _name_carry(f"{i}.{flow}every", carries)
+    return named

@@ -1,0 +1,18 @@
+// Says which builds of the kernels this CPU and its operating system can run. It is compiled for
+// the baseline, so it is safe to load anywhere.
+
+extern "C" __attribute__((visibility("default"))) const char* jaxrnn_instruction_sets() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return "baseline";
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl")) {
+    return "avx2 baseline";
+  }
+#if defined(JAXRNN_BUILDS_BF16)
+  if (__builtin_cpu_supports("avx512bf16")) return "avx512bf16 avx512 avx2 baseline";
+#endif
+  return "avx512 avx2 baseline";
+#else
+  return "baseline";
+#endif
+}

@@ -1,0 +1,110 @@
+// Scratch memory. Its size follows the weights and the threads, never the sequence length.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <memory>
+#include <mutex>
+#include <new>
+#include <vector>
+
+#include "vector.h"
+
+namespace jaxrnn {
+
+constexpr std::size_t kHugePage = 2 << 20;
+
+// A large buffer is usually fresh from the system, and faulting it in 4 KiB at a time can cost a
+// sixth of a training step. This is advice only, so a failure changes nothing.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  const auto address = reinterpret_cast<std::uintptr_t>(data);
+  const std::uintptr_t begin = round_up(address, kHugePage);
+  const std::uintptr_t end = (address + bytes) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+// A block borrowed for one call. Blocks are kept for later calls, so their pages stay mapped; there
+// are never more of them than calls have run at once.
+class Scratch {
+ public:
+  explicit Scratch(std::size_t bytes) {
+    {
+      std::lock_guard lock(spares().mutex);
+      if (!spares().blocks.empty()) {
+        block_ = std::move(spares().blocks.back());
+        spares().blocks.pop_back();
+      }
+    }
+    if (block_.bytes >= bytes) return;
+    block_.data.reset();
+    block_.bytes = round_up(bytes, kHugePage);
+    block_.data.reset(static_cast<char*>(std::aligned_alloc(kHugePage, block_.bytes)));
+    if (!block_.data) throw std::bad_alloc();
+    prefer_huge_pages(block_.data.get(), block_.bytes);
+  }
+
+  ~Scratch() {
+    if (block_.bytes > kLargestKept) return;
+    std::lock_guard lock(spares().mutex);
+    spares().blocks.push_back(std::move(block_));
+  }
+
+  char* data() const { return block_.data.get(); }
+
+ private:
+  static constexpr std::size_t kLargestKept = 256 << 20;
+
+  struct Free { void operator()(char* data) const { std::free(data); } };
+  struct Block { std::unique_ptr<char, Free> data; std::size_t bytes = 0; };
+  struct Spares { std::mutex mutex; std::vector<Block> blocks; };
+
+  // Never destroyed: a call may still be running while the process exits.
+  static Spares& spares() { static Spares& spares = *new Spares; return spares; }
+
+  Block block_;
+};
+
+// Rows that can be read and written in whole vectors past their width.
+template <class T>
+struct Rows {
+  T* data = nullptr;
+  Index stride = 0;
+  T* operator[](Index row) const { return data + row * stride; }
+};
+
+// Rounds up to an odd number of cache lines, so that equal columns of consecutive rows fall into
+// different cache sets.
+template <class T>
+constexpr Index spread(Index count) {
+  constexpr Index kLine = kCacheLine / sizeof(T);
+  return (ceil_div(count, kLine) | 1) * kLine;
+}
+
+// Hands out pieces of a block. Without a block it only measures them.
+class Carver {
+ public:
+  explicit Carver(char* block = nullptr) : block_(block) {}
+
+  template <class T>
+  T* take(Index count) {
+    const std::size_t start = used_;
+    used_ += round_up(count * sizeof(T), kCacheLine) + kCacheLine;
+    return block_ ? reinterpret_cast<T*>(block_ + start) : nullptr;
+  }
+
+  template <class T>
+  Rows<T> rows(Index count, Index width) {
+    return {take<T>(count * spread<T>(width)), spread<T>(width)};
+  }
+
+  std::size_t used() const { return used_; }
+
+ private:
+  char* block_;
+  std::size_t used_ = 0;
+};
+
+}  // namespace jaxrnn

@@ -1,0 +1,111 @@
+// The innermost loop of every product: a tile of the result, held in registers.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "halves.h"
+
+namespace jaxrnn {
+
+// Where the CPU multiplies bfloat16, each 32-bit lane of both operands holds a *pair* of
+// consecutive terms of the sum, and one instruction adds both products.
+#if defined(__AVX512BF16__) || defined(JAXRNN_EMULATE_AVX512)
+constexpr bool kHasPairs = true;
+#else
+constexpr bool kHasPairs = false;
+#endif
+
+JAXRNN_INLINE Vec<float> add_pairs(Vec<float> sum, std::uint32_t a, Vec<float> b) {
+  const Words left = Words{} + a, right = bit_cast<Words>(b);
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, bit_cast<__m512bh>(left), bit_cast<__m512bh>(right));
+#else
+  sum += bit_cast<Vec<float>>(left & 0xffff0000) * bit_cast<Vec<float>>(right & 0xffff0000);
+  return sum + bit_cast<Vec<float>>(left << 16) * bit_cast<Vec<float>>(right << 16);
+#endif
+}
+
+// c = base + a b, with strides in elements. A *panel* of b is one vector of columns.
+template <class T>
+struct Tile {
+  Index depth;
+  const T* a;
+  Index a_row, a_step;
+  const T* b;
+  Index b_panel, b_step;
+  T* c;
+  Index c_row;
+  const T* base;  // null for zero; may be c itself
+  Index base_row;
+  const char* ahead;  // prefetched as the tile runs, `ahead_step` bytes a term
+  Index ahead_step;
+};
+
+// Each lane owns one sum and adds its terms in order, so a result does not depend on the tile that
+// it falls in. Not inlined: the sums then stay in registers.
+template <class T, bool kPairs, int kRows, int kPanels>
+__attribute__((noinline)) void run_tile(const Tile<T>& tile) {
+  Vec<T> sums[kRows][kPanels] = {};
+  const T *a = tile.a, *b = tile.b;
+  const char* ahead = tile.ahead;
+  const Index a_row = tile.a_row, a_step = tile.a_step, b_panel = tile.b_panel, b_step = tile.b_step;
+  const Index ahead_step = tile.ahead_step;
+#pragma GCC unroll 2
+  for (Index left = tile.depth; left > 0; --left, a += a_step, b += b_step, ahead += ahead_step) {
+    if constexpr (kRows > 2) __builtin_prefetch(ahead, 0, 2);
+    Vec<T> columns[kPanels];
+#pragma GCC unroll 8
+    for (int p = 0; p < kPanels; ++p) columns[p] = load(b + p * b_panel);
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 8
+      for (int p = 0; p < kPanels; ++p) {
+        if constexpr (kPairs) {
+          sums[r][p] = add_pairs(sums[r][p], bit_cast<std::uint32_t>(a[r * a_row]), columns[p]);
+        } else {
+          sums[r][p] += a[r * a_row] * columns[p];
+        }
+      }
+    }
+  }
+  T* c = tile.c;
+  const T* base = tile.base;
+  const Index c_row = tile.c_row, base_row = tile.base_row;
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 8
+    for (int p = 0; p < kPanels; ++p) {
+      Vec<T> sum = sums[r][p];
+      if (base) sum += load(base + r * base_row + p * kLanes<T>);
+      store(c + r * c_row + p * kLanes<T>, sum);
+    }
+  }
+}
+
+constexpr int kMostRows = 6, kMostPanels = 8;
+
+// The sums, one row of b and one value of a must fit in the registers.
+constexpr int most_panels(int rows) {
+  return rows == 1 ? kMostPanels : std::min(kMostPanels, (kRegisters - 1) / (rows + 1));
+}
+
+template <class T>
+using TileFunction = void (*)(const Tile<T>&);
+
+template <class T, bool kPairs, int... kShapes>
+constexpr auto list_tiles(std::integer_sequence<int, kShapes...>) {
+  return std::array<TileFunction<T>, sizeof...(kShapes)>{
+      &run_tile<T, kPairs, kShapes / kMostPanels + 1,
+                std::min(kShapes % kMostPanels + 1, most_panels(kShapes / kMostPanels + 1))>...};
+}
+
+template <class T, bool kPairs>
+JAXRNN_INLINE TileFunction<T> tile_of(int rows, int panels) {
+  static constexpr auto kTiles =
+      list_tiles<T, kPairs>(std::make_integer_sequence<int, kMostRows * kMostPanels>{});
+  return kTiles[(rows - 1) * kMostPanels + panels - 1];
+}
+
+}  // namespace jaxrnn
