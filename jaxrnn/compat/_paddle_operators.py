@@ -1,4 +1,7 @@
-"""Paddle's ``dynamic_lstm`` and ``dynamic_gru``."""
+"""Paddle's ``dynamic_lstm`` and ``dynamic_gru``.
+
+They run on the scan: a kernel's gates are the exact sigmoid, and Paddle's is always clamped.
+"""
 
 import functools
 from typing import Any
@@ -8,17 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from jaxrnn.cells import GRUCell, LSTMCarry, LSTMCell
-from jaxrnn.cells._activations import standard_name
-from jaxrnn.cells._dense import DenseCell
-from jaxrnn.cells._stored import Params
 from jaxrnn.compat._arguments import block_width, matrix, shaped, shaped_or_zeros
 from jaxrnn.compat._gates import GRU_ORDER, LSTM_ORDER, reorder
-from jaxrnn.compat._paddle_cells import (
-    AdmittingGRUCell,
-    ProjectedGRUCell,
-    ProjectedInput,
-    ProjectedLSTMCell,
-)
+from jaxrnn.compat._paddle_cells import AdmittingGRUCell, ProjectedGRUCell, ProjectedLSTMCell
 from jaxrnn.compat._paddle_kernels import PADDLE_GRU_ORDER, PADDLE_LSTM_ORDER, activations
 from jaxrnn.recurrence import unroll
 from jaxrnn.sequence import Ragged
@@ -65,8 +60,7 @@ def dynamic_lstm(
     ragged, weight, states = _read(ragged, weight, 4, c0=c0, h0=h0)
     blocks = 7 if use_peepholes else 4
     bias = _read_bias(bias, blocks, len(weight), f" for use_peepholes={bool(use_peepholes)}")
-    kind = LSTMCell if _have_kernel(functions) else ProjectedLSTMCell
-    cell = kind(len(weight), peephole=bool(use_peepholes), **functions)
+    cell = ProjectedLSTMCell(len(weight), peephole=bool(use_peepholes), **functions)
     return _lstm(cell, bool(is_reverse), ragged, weight, bias, LSTMCarry(*states))
 
 
@@ -104,15 +98,9 @@ def dynamic_gru(
     )
     ragged, weight, (h0,) = _read(ragged, weight, 3, h0=h0)
     bias = _read_bias(bias, 3, len(weight))
-    origin = GRUCell if _have_kernel(functions) else ProjectedGRUCell
-    kind = origin if origin_mode else AdmittingGRUCell
+    kind = ProjectedGRUCell if origin_mode else AdmittingGRUCell
     cell = kind(len(weight), reset_after=False, **functions)
     return _gru(cell, bool(is_reverse), ragged, weight, bias, h0)
-
-
-def _have_kernel(functions: dict[str, Any]) -> bool:
-    """Whether a kernel knows these activations. None knows ``vsigmoid``."""
-    return all(map(standard_name, functions.values()))
 
 
 def _read(ragged: Any, weight: Any, blocks: int, **states: Any) -> tuple[Ragged, Array, list[Any]]:
@@ -136,12 +124,6 @@ def _read_bias(bias: Any, blocks: int, hidden: int, condition: str = "") -> Arra
     return shaped_or_zeros("bias", bias, (1, width), f"(1, {blocks}H){condition}", (width,))
 
 
-def _unroll(cell: DenseCell, params: Params, ragged: Ragged, gates: Array, **options: Any) -> Any:
-    if not isinstance(cell, ProjectedInput):  # a kernel takes only the built-in cells themselves
-        params = params | {"input_kernel": jnp.eye(gates.shape[1], dtype=gates.dtype)}
-    return unroll(cell, params, ragged.replace(values=gates), **options)
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _lstm(
     cell: LSTMCell, reverse: bool, ragged: Ragged, weight: Array, bias: Array, initial: LSTMCarry
@@ -153,8 +135,13 @@ def _lstm(
     params = {"recurrent_kernel": weight, "bias": bias}
     if cell.peephole:
         params["peephole"] = peephole.reshape(3, cell.features)
-    carries, hidden = _unroll(
-        cell, params, ragged, gates, initial_carry=initial, reverse=reverse, every_carry=True
+    carries, hidden = unroll(
+        cell,
+        params,
+        ragged.replace(values=gates),
+        initial_carry=initial,
+        reverse=reverse,
+        every_carry=True,
     )
     return hidden, carries.c
 
@@ -170,4 +157,4 @@ def _gru(
         reorder(v, PADDLE_GRU_ORDER, GRU_ORDER) for v in (ragged.values, weight, bias[0])
     )
     params = {"recurrent_kernel": weight, "bias": bias}
-    return _unroll(cell, params, ragged, gates, initial_carry=h0, reverse=reverse)[1]
+    return unroll(cell, params, ragged.replace(values=gates), initial_carry=h0, reverse=reverse)[1]
