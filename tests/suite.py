@@ -50,7 +50,7 @@ def assert_close(got, want, dtype="float32"):
 
 
 def random_like(rng, tree, dtype="float32"):
-    """Random leaves shaped like ``tree``'s, matrices scaled by their fan-in. Biases are not zero."""
+    """Random leaves shaped like ``tree``'s, matrices scaled by fan-in. Biases are not zero."""
 
     def draw(v):
         scale = v.shape[0] ** -0.5 if len(v.shape) == 2 else 0.5

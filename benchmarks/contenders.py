@@ -1,0 +1,215 @@
+"""Each library's way to run a case, in the layout that suits it best.
+
+Training is ``sum(y**2)`` with gradients for the weights and the input. A contender imports its
+library only when built, so that a process holds no other's threads.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from cases import Case, inputs, weights
+
+
+class Runner(NamedTuple):
+    """``call`` is timed. ``check`` gives batch-major outputs, or in training the input's gradient."""
+
+    call: Callable[[], Any]
+    check: Callable[[], np.ndarray]
+
+
+def jitted(forward: Callable[..., Any], params: Any, xs: Any, case: Case, mode: str) -> Runner:
+    """Runs a JAX ``forward(params, xs, lengths) -> ys``."""
+    import jax
+
+    def loss(*arguments: Any) -> jax.Array:
+        return (forward(*arguments).astype(np.float32) ** 2).sum()
+
+    step = jax.jit(jax.grad(loss, argnums=(0, 1)) if mode == "training" else forward)
+    arguments = jax.device_put((params, xs, case.lengths()))
+
+    def call() -> Any:
+        return jax.block_until_ready(step(*arguments))
+
+    return Runner(call, lambda: np.asarray(call()[1] if mode == "training" else call(), np.float32))
+
+
+def stack(case: Case, cell: str) -> Any:
+    """The case as a jaxrnn Stack."""
+    import jaxrnn
+
+    one = {"lstm": jaxrnn.LSTMCell, "gru": jaxrnn.GRUCell}[cell](case.features)
+    return jaxrnn.Stack(one, num_layers=case.layers, bidirectional=case.bidirectional)
+
+
+def ours(
+    case: Case, cell: str, mode: str, implementation: Any = None, dtype: str = "float32"
+) -> Runner:
+    """jaxrnn's public API, batch-major."""
+    import jax.numpy as jnp
+
+    net = stack(case, cell)
+
+    def forward(params: Any, xs: Any, lengths: Any) -> Any:
+        return net.apply(params, xs, seq_lengths=lengths, implementation=implementation)[1]
+
+    return jitted(forward, weights(case, cell), jnp.asarray(inputs(case), dtype), case, mode)
+
+
+def flax_cell(cell: str, features: int) -> Any:
+    """Flax's fastest cell of a kind."""
+    import flax.linen as nn
+
+    return {"lstm": nn.OptimizedLSTMCell, "gru": nn.GRUCell}[cell](features)
+
+
+def flax_params(cell: str, p: dict[str, np.ndarray]) -> dict[str, Any]:
+    """One direction's weights under Flax's names."""
+    gates = "ifgo" if cell == "lstm" else "rzn"
+    blocks = (np.split(p[k], len(gates), -1) for k in ("input_kernel", "recurrent_kernel", "bias"))
+    tree = {}
+    for gate, w, u, bias in zip(gates, *blocks, strict=True):
+        tree |= {f"i{gate}": {"kernel": w}, f"h{gate}": {"kernel": u}}
+        tree[("h" if cell == "lstm" else "i") + gate]["bias"] = bias
+    if cell == "gru":
+        tree["hn"]["bias"] = p["candidate_bias"]
+    return tree
+
+
+def flax(case: Case, cell: str, mode: str) -> Runner:
+    """``flax.linen.RNN``, time-major."""
+    import flax.linen as nn
+    import jax.numpy as jnp
+
+    rnn = nn.RNN(flax_cell(cell, case.features), time_major=True, keep_order=True)
+    params = [
+        {name: {"params": {"cell": flax_params(cell, p)}} for name, p in layer.items()}
+        for layer in weights(case, cell).values()
+    ]
+
+    def forward(params: Any, xs: Any, lengths: Any) -> Any:
+        for layer in params:
+            ys = [
+                rnn.apply(layer[name], xs, seq_lengths=lengths, reverse=name == "backward")
+                for name in case.directions
+            ]
+            xs = jnp.concatenate(ys, axis=-1)
+        if lengths is None:
+            return xs
+        return jnp.where((jnp.arange(case.time)[:, None] < lengths[None])[..., None], xs, 0)
+
+    call, check = jitted(forward, params, inputs(case).swapaxes(0, 1).copy(), case, mode)
+    return Runner(call, lambda: check().swapaxes(0, 1))
+
+
+def two_biases(p: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The input and recurrent biases of PyTorch and ONNX."""
+    recurrent = np.zeros_like(p["bias"])
+    if "candidate_bias" in p:
+        recurrent[-len(p["candidate_bias"]) :] = p["candidate_bias"]
+    return p["bias"], recurrent
+
+
+def pytorch(case: Case, cell: str, mode: str) -> Runner:
+    """``torch.nn``, time-major; a ragged batch is packed beforehand."""
+    import torch
+    from torch.nn.utils import rnn
+
+    module = {"lstm": torch.nn.LSTM, "gru": torch.nn.GRU}[cell](
+        case.inputs, case.features, case.layers, bidirectional=case.bidirectional
+    )
+    state = {}
+    for index, layer in enumerate(weights(case, cell).values()):
+        for name, p in layer.items():
+            arrays = (p["input_kernel"].T, p["recurrent_kernel"].T, *two_biases(p))
+            suffix = f"_l{index}" + "_reverse" * (name == "backward")
+            for key, v in zip(
+                ("weight_ih", "weight_hh", "bias_ih", "bias_hh"), arrays, strict=True
+            ):
+                state[key + suffix] = torch.tensor(v)
+    module.load_state_dict(state)
+
+    xs, lengths = torch.tensor(inputs(case).swapaxes(0, 1)).contiguous(), case.lengths()
+    if lengths is not None:
+        xs = rnn.pack_padded_sequence(xs, torch.tensor(lengths), enforce_sorted=False)
+
+    def values(sequence: Any) -> Any:
+        return sequence if lengths is None else sequence.data
+
+    def call() -> Any:
+        if mode == "forward":
+            with torch.inference_mode():
+                return values(module(xs)[0])
+        loss = values(module(xs)[0]).square().sum()
+        return torch.autograd.grad(loss, [values(xs), *module.parameters()])[0]
+
+    def check() -> np.ndarray:
+        result = call()
+        if lengths is not None:
+            result = rnn.pad_packed_sequence(rnn.PackedSequence(result, *xs[1:]))[0]
+        return result.cpu().numpy().swapaxes(0, 1)
+
+    values(xs).requires_grad_(mode == "training")
+    return Runner(call, check)
+
+
+def onnxruntime(case: Case, cell: str, mode: str) -> Runner | None:
+    """One ONNX node per layer, time-major. It does not train."""
+    if mode == "training":
+        return None
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    order = [0, 3, 1, 2] if cell == "lstm" else [1, 0, 2]
+    nodes, constants = [], {"merged": np.array([0, 0, -1])}
+    feed = {"x0": inputs(case).swapaxes(0, 1).copy()}
+    if case.ragged:
+        feed["lengths"] = case.lengths()
+
+    def regate(v: np.ndarray) -> np.ndarray:
+        return np.concatenate([np.split(v, len(order))[block] for block in order])
+
+    for i, layer in enumerate(weights(case, cell).values()):
+        constants |= {
+            f"w{i}": np.stack([regate(p["input_kernel"].T) for p in layer.values()]),
+            f"r{i}": np.stack([regate(p["recurrent_kernel"].T) for p in layer.values()]),
+            f"b{i}": np.stack([np.hstack([*map(regate, two_biases(p))]) for p in layer.values()]),
+        }
+        if i:
+            nodes.append(helper.make_node("Transpose", [f"y{i - 1}"], [f"t{i}"], perm=[0, 2, 1, 3]))
+            nodes.append(helper.make_node("Reshape", [f"t{i}", "merged"], [f"x{i}"]))
+        node = helper.make_node(
+            cell.upper(),
+            [f"x{i}", f"w{i}", f"r{i}", f"b{i}", "lengths" * case.ragged],
+            [f"y{i}"],
+            hidden_size=case.features,
+            direction="bidirectional" if case.bidirectional else "forward",
+            **({"linear_before_reset": 1} if cell == "gru" else {}),
+        )
+        nodes.append(node)
+
+    fed = [
+        helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(v.dtype), v.shape)
+        for k, v in feed.items()
+    ]
+    result = helper.make_tensor_value_info(f"y{case.layers - 1}", TensorProto.FLOAT, None)
+    stored = [numpy_helper.from_array(v, k) for k, v in constants.items()]
+    graph = helper.make_graph(nodes, case.name, fed, [result], stored)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
+    onnxruntime.set_default_logger_severity(3)
+    engine = onnxruntime.InferenceSession(model.SerializeToString())
+
+    def call() -> np.ndarray:
+        return engine.run(None, feed)[0]
+
+    return Runner(call, lambda: call().transpose(2, 0, 1, 3).reshape(case.batch, case.time, -1))
+
+
+CONTENDERS: dict[str, Callable[[Case, str, str], Runner | None]] = {
+    "jaxrnn": ours,
+    "scan": functools.partial(ours, implementation="xla"),
+    "flax": flax,
+    "pytorch": pytorch,
+    "onnxruntime": onnxruntime,
+}

@@ -1,0 +1,96 @@
+"""jaxrnn against PyTorch, onnxruntime and Flax on a CPU. Run it on a quiet machine.
+
+python benchmarks/cpu.py                                  # everything
+python benchmarks/cpu.py --cases medium --peers flax      # needs only Flax
+"""
+
+import argparse
+import itertools
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from cases import BLOCKS, GRID, OFF_GRID, Case
+from contenders import CONTENDERS
+from harness import geometric_mean, race, started
+
+PEERS = ("pytorch", "onnxruntime", "flax")
+MODES = ("forward", "training")
+Times = dict[tuple[Case, str, str], dict[str, float]]
+
+
+def measure_peak() -> float:
+    """The machine's multiply-add peak, in operations per second."""
+    with tempfile.TemporaryDirectory() as folder:
+        program, source = Path(folder) / "peak", Path(__file__).with_name("peak.cc")
+        flags = ["-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
+        subprocess.run(["c++", *flags, source, "-o", program], check=True)
+        return 1e9 * float(subprocess.check_output([program, str(os.cpu_count())]))
+
+
+def speedup(times: dict[str, float]) -> float:
+    """How many times faster jaxrnn is than the best peer."""
+    return min(times[peer] for peer in PEERS if peer in times) / times["jaxrnn"]
+
+
+def draw(results: Times, path: Path) -> None:
+    """Saves the speed-ups as bars, a panel per mode."""
+    import matplotlib.pyplot as plt
+
+    figure, panels = plt.subplots(1, 2, figsize=(10, 3.3), sharey=True, layout="constrained")
+    cases = list(dict.fromkeys(case for case, _, _ in results))
+    for panel, mode in zip(panels, MODES, strict=True):
+        for side, (cell, colour) in enumerate(zip(BLOCKS, ("#2166ac", "#e08214"), strict=True)):
+            places = [index + 0.4 * side - 0.2 for index in range(len(cases))]
+            ratios = [speedup(results[case, cell, mode]) for case in cases]
+            bars = panel.bar(places, ratios, 0.4, color=colour, label=cell.upper())
+            panel.bar_label(bars, fmt="%.1f", fontsize=8)
+        panel.axhline(1, color="black", linewidth=1, linestyle="--", label="best peer")
+        panel.set_xticks(range(len(cases)), [case.name for case in cases])
+        panel.set_title(mode.capitalize())
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("jaxrnn's speed over the best of\nPyTorch, onnxruntime and Flax")
+    panels[0].legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    """Prints a Markdown table of milliseconds and ratios, then their means."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    names = [case.name for case in GRID]
+    parser.add_argument("--cases", nargs="+", choices=names, default=names)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--off-grid", action="store_true", help="use awkward sizes")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="where to save the chart")
+    options = parser.parse_args()
+    cases = [c for c in (OFF_GRID if options.off_grid else GRID) if c.name in options.cases]
+    columns = ("jaxrnn", "scan", *dict.fromkeys((*options.peers, "flax")))
+
+    peak, results = measure_peak(), {}
+    print(f"FMA peak: {peak / 1e9:.0f} GFLOP/s on {os.cpu_count()} cores. Times are in ms.\n")
+    print(f"| case | cell | mode | {' | '.join(columns)} | over best peer | of peak |")
+    print("|---" * 3 + "|--:" * (len(columns) + 2) + "|")
+    with started({name: CONTENDERS[name] for name in columns}) as workers:
+        for mode, cell, case in itertools.product(MODES, BLOCKS, cases):
+            times = results[case, cell, mode] = race(workers, (case, cell, mode), options.rounds)
+            shown = [f"{1e3 * times[name]:.3g}" if name in times else "" for name in columns]
+            share = case.flops(cell, mode) / times["jaxrnn"] / peak
+            row = [case.name, cell, mode, *shown, f"{speedup(times):.2f}", f"{share:.0%}"]
+            print(f"| {' | '.join(row)} |", flush=True)
+
+    print()
+    for mode in MODES:
+        races = [times for (_, _, m), times in results.items() if m == mode]
+        scan = geometric_mean(times["flax"] / times["scan"] for times in races)
+        print(
+            f"{mode}: {geometric_mean(map(speedup, races)):.2f}x the best peer (geometric mean), "
+            f"{min(map(speedup, races)):.2f}x at worst; the scan is {scan:.2f}x Flax"
+        )
+    if options.chart:
+        draw(results, options.chart)
+
+
+if __name__ == "__main__":
+    main()

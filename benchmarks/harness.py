@@ -1,0 +1,101 @@
+"""Times contenders fairly: a process each, one awake at a time, in alternating rounds."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+from cases import Case
+from contenders import Runner
+
+Builder = Callable[[Case, str, str], Runner | None]
+
+
+def seconds_per_call(call: Callable[[], Any], budget: float = 0.08) -> float:
+    """The median of the calls that fit in ``budget``, after one to warm the caches."""
+    call()
+    times, end = [], time.perf_counter() + budget
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def alternate(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """Each timer's median over rounds, so that drift in the machine meets all alike."""
+    results = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
+    return {name: statistics.median(one[name] for one in results) for name in timers}
+
+
+def geometric_mean(values: Iterable[float]) -> float:
+    """The mean of ratios."""
+    return statistics.geometric_mean(values)
+
+
+def _serve(build: Builder, pipe: Connection) -> None:
+    runner = None
+    while True:
+        problem = pipe.recv()
+        if problem is not None:
+            runner = build(*problem)
+            pipe.send(runner and runner.check())
+        elif runner is not None:
+            pipe.send(seconds_per_call(runner.call))
+
+
+class Worker:
+    """A contender's process. It is stopped between turns, since idle thread pools spin."""
+
+    def __init__(self, build: Builder) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(build, theirs))
+        self.process.start()
+        theirs.close()
+
+    def ask(self, problem: tuple[Case, str, str] | None = None) -> Any:
+        """Builds a problem and returns its result, or times the one built."""
+        assert self.process.pid is not None
+        os.kill(self.process.pid, signal.SIGCONT)
+        self.pipe.send(problem)
+        answer = self.pipe.recv()
+        os.kill(self.process.pid, signal.SIGSTOP)
+        return answer
+
+
+@contextlib.contextmanager
+def started(builders: Mapping[str, Builder]) -> Iterator[dict[str, Worker]]:
+    """Starts a worker per contender, and ends them all on the way out."""
+    for name in [name for name in os.environ if name.startswith("OPENBLAS_")]:
+        del os.environ[name]
+    workers = {name: Worker(build) for name, build in builders.items()}
+    try:
+        yield workers
+    finally:
+        for worker in workers.values():
+            worker.process.kill()
+            worker.process.join()
+
+
+def race(
+    workers: Mapping[str, Worker],
+    problem: tuple[Case, str, str],
+    rounds: int,
+    tolerance: float = 1e-4,
+) -> dict[str, float]:
+    """Seconds per call of each contender that takes the problem, once all agree on its result."""
+    results = {name: worker.ask(problem) for name, worker in workers.items()}
+    results = {name: result for name, result in results.items() if result is not None}
+    first = next(iter(results.values()))
+    for name, result in results.items():
+        error = np.abs(result - first).max() / np.abs(first).max()
+        if not error <= tolerance:
+            raise SystemExit(f"{name} differs by {error:.1e} on {problem}")
+    return alternate({name: workers[name].ask for name in results}, rounds)
