@@ -3,6 +3,7 @@
 from typing import Any
 
 import flax.linen as nn
+import jax
 from flax.core import unfreeze
 from jaxtyping import PyTree
 
@@ -179,7 +180,7 @@ class Recurrent(nn.Module, _Options, kw_only=True):
                     "load a tree without it, add the one that init makes."
                 )
             self.put_variable("params", LEARNED, shell.learnable(own(())))
-        learned = nn.meta.unbox(self.get_variable("params", LEARNED))
+        learned = _unbox(self.get_variable("params", LEARNED))
         return shell.initial_carry(own(batch_shape), learned, batch_shape)
 
     @nn.nowrap
@@ -195,12 +196,12 @@ class Recurrent(nn.Module, _Options, kw_only=True):
             return self._load_wrapped(shell, features, batch)
         if self.is_mutable_collection("params") and not self.has_variable("params", "layer_0"):
             key, in_features = self.make_rng("params"), as_in_features(features)
-            for name, layer in shell.init(key, in_features, context, batch, nn.meta.unbox).items():
+            for name, layer in shell.init(key, in_features, context, batch, _unbox).items():
                 self.put_variable("params", name, layer)
         stored = self.variables.get("params", {})
         params = {name: stored[name] for name in stored if name.startswith("layer_")}
         start = self._start(features, ()) if shell.learn_initial_carry else None
-        return shell.without_initializers(), nn.meta.unbox(unfreeze(params or stored)), start
+        return shell.without_initializers(), _unbox(unfreeze(params or dict(stored))), start
 
     @nn.nowrap
     def _load_wrapped(
@@ -213,6 +214,16 @@ class Recurrent(nn.Module, _Options, kw_only=True):
             Wrapped(_linen_cells.Apply(cell.unbind()[0]), cell.num_feature_axes, uses_key=True)
             for cell in cells[: 1 + shell.stack.bidirectional]
         ]
-        variables = [nn.meta.unbox(_linen_cells.variables_of(cell)) for cell in cells]
+        variables = [_unbox(_linen_cells.variables_of(cell)) for cell in cells]
         start = self._start(features, batch)
         return *assemble(shell, steps, variables, start, batch), start
+
+
+def _unbox(tree: PyTree) -> PyTree:
+    """Strips metadata. Only Auto axes take its constraints: on others they are assertions."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.explicit_axes or mesh.manual_axes:
+        tree = nn.meta.map_axis_meta(
+            lambda box: box.value if isinstance(box, nn.Partitioned) else box, tree
+        )
+    return nn.meta.unbox(tree)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -34,9 +35,14 @@ class _MethodAndVariable:
 
     def __init__(self, method: Callable[..., Carry]) -> None:
         self._method = method
+        functools.update_wrapper(self, method)
+
+    def __call__(self, module: Any, batch_shape: tuple[int, ...]) -> Carry:
+        return self._method(module, batch_shape)
 
     def __get__(self, module: Any, owner: Any = None) -> Callable[..., Carry]:
-        return self._method if module is None else types.MethodType(self._method, module)
+        # Not the bare function, which nnx.tabulate would put on the class in this one's place.
+        return self if module is None else types.MethodType(self._method, module)
 
     def __set__(self, module: Any, variable: Any) -> None:
         vars(module)[LEARNED] = variable

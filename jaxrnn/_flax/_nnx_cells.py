@@ -1,7 +1,7 @@
 """Runs an NNX cell as a pure function of its state."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
@@ -29,12 +29,24 @@ def first_carry(cell: Any, features: PyTree, batch_shape: tuple[int, ...]) -> Py
     return cell.initialize_carry(input_shape(features, batch_shape), nnx.RngStream(0, tag="carry"))
 
 
-def split(cell: Any) -> PyTree:
-    """Returns what :func:`call` takes. It has the graph too, which differs between layers."""
-    return nnx.split(cell, nnx.RngKey, nnx.RngCount, ...)
+class Parts(NamedTuple):
+    """A cell as a pytree. It includes the graph, which differs between layers."""
+
+    graph: Any
+    keys: Any
+    counts: Any
+    rest: Any
+
+    def __repr__(self) -> str:  # for error messages, which the graph would fill
+        return str(nnx.to_pure_dict(self.rest))
 
 
-def call(variables: PyTree, carry: PyTree, x: PyTree, key: Any) -> Any:
+def split(cell: Any) -> Parts:
+    """Returns what :func:`call` takes."""
+    return Parts(*nnx.split(cell, nnx.RngKey, nnx.RngCount, ...))
+
+
+def call(variables: Parts, carry: PyTree, x: PyTree, key: Any) -> Any:
     """Steps a cell. Its own streams restart from ``key``; without one its dropout is off."""
     graph, keys, counts, rest = variables
     streams, structure = jax.tree.flatten(keys)
@@ -44,7 +56,7 @@ def call(variables: PyTree, carry: PyTree, x: PyTree, key: Any) -> Any:
     if key is None and streams:
         cell.set_attributes(deterministic=True, raise_if_not_found=False)
     result = cell(carry, x)
-    if [*map(id, jax.tree.leaves(split(cell)[-1]))] != [*map(id, jax.tree.leaves(rest))]:
+    if [*map(id, jax.tree.leaves(split(cell).rest))] != [*map(id, jax.tree.leaves(rest))]:
         raise ValueError(
             f"{type(cell).__name__} changes its own variables in a step, and the change would be "
             "lost. Keep that state in the carry, or call eval() if it is a BatchNorm's."

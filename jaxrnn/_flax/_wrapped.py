@@ -100,7 +100,7 @@ def walk_layers(shell: Shell, features: PyTree, visit: Callable[[int, PyTree], P
 
 def assemble(
     shell: Shell,
-    cells: Sequence[Wrapped],
+    cells: Sequence[Any],
     variables: Sequence[PyTree],
     start: Carry,
     batch_shape: tuple[int, ...],

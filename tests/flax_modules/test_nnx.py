@@ -123,3 +123,9 @@ def test_param_dtype_sets_parameters_but_not_the_carry():
     assert shapes(module.initial_carry((4,))) == shapes(
         nnx.eval_shape(lambda m: m(inputs())[0], module)
     )
+
+
+def test_initial_carry_stays_a_method_after_tabulate():
+    module = gru(learn_initial_carry=True)
+    assert "Total Parameters: 69 " in nnx.tabulate(module, inputs())
+    assert nnx.clone(module).initial_carry((2,))[0].shape == (2, 3)
