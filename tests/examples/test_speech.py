@@ -1,0 +1,33 @@
+"""The speech examples, in short runs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, steps):
+        monkeypatch.syspath_prepend(EXAMPLES)
+        monkeypatch.setattr("sys.argv", [name, "--steps", str(steps)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_speaker_id_learns(run):
+    printed = run("speaker_id.py", 60)
+    found = re.fullmatch(r"test accuracy: (\d+\.\d)%\nimplementation: (cpu|xla)\n", printed)
+    assert found, printed
+    assert float(found[1]) > 90
+
+
+def test_streamed_speech_matches_whole_utterances(run):
+    accuracy, difference = re.findall(r": ([^%\n]+)", run("streaming_speech.py", 60))
+    assert float(accuracy) > 90
+    assert float(difference) < 1e-4  # about 100 roundings of scores that reach 10
