@@ -1,0 +1,97 @@
+"""What the importers' tests share, with or without a peer."""
+
+import functools
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tests import recordings
+
+PAGES = Path(__file__).parents[2] / "docs" / "migration"
+PAGES_WITH_A_PEER = ("keras.md", "onnx.md", "pytorch.md")
+
+
+# Each program here runs once on tiny arrays, so optimising it costs more than it saves.
+jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def run_page(name):
+    blocks = re.findall(r"^```python\n(.*?)^```", (PAGES / name).read_text(), re.M | re.S)
+    assert any("assert" in block for block in blocks), f"{name} checks nothing"
+    namespace = {"__name__": "__main__"}
+    for block in blocks:
+        exec(compile(block, name, "exec"), namespace)
+
+
+def check_recording(recording, compute):
+    """Compares ``compute(arrays by name) -> outputs by name``, and its recorded gradients."""
+    arrays = recording.inputs | recording.params
+
+    def loss(varied):
+        outputs = compute(arrays | varied)
+        return sum(jnp.vdot(outputs[k], cot) for k, cot in recording.cotangents.items()), outputs
+
+    varied = {name: arrays[name] for name in recording.gradients}
+    if varied:
+        gradients, outputs = jit(jax.grad(loss, has_aux=True))(varied)
+    else:
+        gradients, outputs = {}, jit(lambda: compute(arrays))()
+    assert set(outputs) == set(recording.outputs)
+    for name, recorded in recording.outputs.items():
+        recordings.assert_matches(outputs[name], recorded, name)
+    for name, recorded in recording.gradients.items():
+        recordings.assert_matches(gradients[name], recorded, f"gradient of {name}")
+
+
+def carry_of(h, c=None):
+    """A Stack's carry from arrays of shape (layers * directions, batch, features)."""
+    return tuple(h) if c is None else tuple(zip(c, h, strict=True))
+
+
+def states_of(carry):
+    """Undoes ``carry_of``: ``[h]`` or ``[h, c]``."""
+    return jax.tree.leaves(jax.tree.map(lambda *v: jnp.stack(v), *carry))[::-1]
+
+
+def nest(flat):
+    tree = {}
+    for name, value in flat.items():
+        *parents, leaf = name.split(".")
+        level = tree
+        for parent in parents:
+            level = level.setdefault(parent, {})
+        level[leaf] = value
+    return tree
+
+
+def normal(rng, *shape, scale=0.5):
+    return (scale * rng.standard_normal(shape)).astype(np.float32)
+
+
+def assert_close(got, want):
+    """Two float32 computations, held to the float32 recordings' bound."""
+    got, want = jax.tree.leaves(got), jax.tree.leaves(want)
+    assert len(got) == len(want)
+    for g, w in zip(got, want, strict=True):
+        assert np.asarray(w).dtype == np.float32
+        recordings.assert_matches(g, np.asarray(w))
+
+
+def assert_same_import(got, want):
+    assert got[0] == want[0] and hash(got[0]) == hash(want[0])
+    assert jax.tree.structure(got[1]) == jax.tree.structure(want[1])
+    for g, w in zip(jax.tree.leaves(got[1]), jax.tree.leaves(want[1]), strict=True):
+        np.testing.assert_array_equal(g, w, strict=True)
+
+
+def assert_runs_on_the_kernel(net, params):
+    xs = normal(np.random.default_rng(0), 2, 3, len(params["layer_0"]["forward"]["input_kernel"]))
+    assert_close(
+        *(
+            jit(functools.partial(net.apply, implementation=name))(params, xs)
+            for name in ("cpu", "xla")
+        )
+    )
