@@ -16,8 +16,8 @@ import numpy as np
 import jaxrnn
 
 # Layers, batch, steps and width.
-DEPTHS = [(4, 1, 200, 16), (16, 1, 200, 16), (4, 32, 100, 128), (8, 8, 100, 64)]
-LENGTHS = [(1, 1, 4096, 16), (1, 32, 256, 128)]
+DEPTHS = [(4, 1, 200, 16), (12, 4, 100, 32), (4, 32, 100, 128)]
+LENGTHS = [(1, 1, 2048, 16), (1, 32, 256, 128)]
 
 
 def measure(function: Callable[..., Any], *arguments: Any) -> str:

@@ -8,12 +8,9 @@ import numpy as np
 import pytest
 
 import jaxrnn
-from jaxrnn.backends.xla._parallel import Parallel
 from tests.cells.test_linear import LRU, MIN_GRU
 from tests.compilation import quick_compilation  # noqa: F401
 from tests.suite import assert_close, check, random_params
-
-PARALLEL = Parallel()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +50,7 @@ def values_and_gradients(cell, implementation, **options):
     ],
 )
 def test_matches_the_oracle(case, options):
-    check(dataclasses.replace(case, **options), PARALLEL)
+    check(dataclasses.replace(case, **options), "parallel")
 
 
 @pytest.mark.parametrize(
@@ -69,7 +66,7 @@ def test_agrees_with_the_scan_over_10000_steps_without_a_loop(cell, resets):
     flags = {"resets": rng.random((2, 10_000)) < 1e-3} if resets else {}
     with jax.enable_x64():
         arguments = jax.tree.map(lambda v: np.asarray(v, np.float64), arguments)
-        parallel = values_and_gradients(cell, PARALLEL, **flags).lower(*arguments)
+        parallel = values_and_gradients(cell, "parallel", **flags).lower(*arguments)
         got = parallel.compile()(*arguments)
         want = values_and_gradients(cell, "xla", **flags)(*arguments)
     assert "while" not in parallel.as_text()
@@ -86,7 +83,7 @@ def test_a_nan_stays_in_its_segment(reverse):
     segment = np.array([0, 0, 0, 1, 1, 2, 2])
     options = {"resets": np.tile(np.diff(segment, prepend=0), (7, 1)), "reverse": reverse}
     arguments = random_params(cell, 3), xs, cell.initial_carry((7,))
-    (_, d_xs, _), (_, ys) = values_and_gradients(cell, PARALLEL, **options)(*arguments)
+    (_, d_xs, _), (_, ys) = values_and_gradients(cell, "parallel", **options)(*arguments)
 
     same = segment[:, None] == segment
     after = steps <= steps[:, None] if reverse else steps >= steps[:, None]
@@ -101,7 +98,7 @@ def test_a_users_complex_cell_without_batch_axes(x64):
     options = {"mask": [0, 1, 1, 0, 1], "resets": [1, 0, 0, 1, 1]}
     got, want = (
         values_and_gradients(Rotor(), way, **options)(params, xs, initial)
-        for way in (PARALLEL, "xla")
+        for way in ("parallel", "xla")
     )
     assert got[1][0]["wave"].dtype == np.complex128
     assert_close(*jax.tree.map(lambda v: np.stack([v.real, v.imag]), (got, want)), "float64")
@@ -113,9 +110,26 @@ def test_empty_and_nested_batches(shape):
     arguments = random_params(cell, 3), np.ones((*shape, 3), np.float32), np.float32([5, -5])
     got, want = (
         values_and_gradients(cell, way, resets=np.ones(shape, bool))(*arguments)
-        for way in (PARALLEL, "xla")
+        for way in ("parallel", "xla")
     )
     assert_close(got, want)
+
+
+def test_second_derivatives(x64):
+    cell, rng = jaxrnn.MinGRUCell(2), np.random.default_rng(0)
+    params, (xs, along) = random_params(cell, 3), rng.normal(size=(2, 4, 3))
+
+    @jax.jit
+    def slope(xs):
+        def loss(xs):
+            _, ys = jaxrnn.unroll(cell, params, xs, resets=[0, 0, 1, 0], implementation="parallel")
+            return (ys**2).sum()
+
+        return jax.jvp(jax.grad(loss), (xs,), (along,))
+
+    # A central difference with this step is good to about its square.
+    difference = (slope(xs + 1e-5 * along)[0] - slope(xs - 1e-5 * along)[0]) / 2e-5
+    np.testing.assert_allclose(slope(xs)[1], difference, rtol=0, atol=1e-8)
 
 
 def test_sharded_batches():
@@ -124,7 +138,7 @@ def test_sharded_batches():
     resets = rng.random((4, 3)) < 0.4
 
     def run(params, xs, resets):
-        return jaxrnn.unroll(cell, params, xs, resets=resets, implementation=PARALLEL)[1]
+        return jaxrnn.unroll(cell, params, xs, resets=resets, implementation="parallel")[1]
 
     def gradient(run):
         return jax.jit(jax.grad(lambda *arguments: (run(*arguments) ** 2).sum()))
@@ -154,4 +168,4 @@ class Keyed(jaxrnn.MinGRUCell):
 )
 def test_says_why_it_declines(cell, reason):
     with pytest.raises(ValueError, match=reason):
-        jaxrnn.unroll(cell, random_params(cell, 3), np.ones((2, 4, 3)), implementation=PARALLEL)
+        jaxrnn.unroll(cell, random_params(cell, 3), np.ones((2, 4, 3)), implementation="parallel")

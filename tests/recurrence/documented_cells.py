@@ -14,6 +14,5 @@ exec("\n".join(SOURCES.values()), _namespace)
 
 AttentionGRU = _namespace["AttentionGRU"]
 ConvLSTM = _namespace["ConvLSTM"]
-MovingAverage = _namespace["MovingAverage"]
 Sampler = _namespace["Sampler"]
 TimedGRU = _namespace["TimedGRU"]

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jaxrnn
-from jaxrnn.backends.xla import ACCELERATOR, Scan
+from jaxrnn.backends._choice import _cpu_kernel_loads
+from jaxrnn.backends.xla import ACCELERATOR
 from tests import oracle
 from tests.compilation import quick_compilation  # noqa: F401
 from tests.suite import assert_close, random_params
@@ -177,26 +178,16 @@ def test_steps_with_one_key_equal_one_call():
     assert_close(stepped, (carry, ys.swapaxes(0, 1)))
 
 
-@dataclasses.dataclass(frozen=True)
-class OnlyLSTM(Scan):
-    """Chooses its cells as a kernel does."""
-
-    def declines(self, layer, operands):
-        return None if type(layer.cell) is jaxrnn.LSTMCell else type(layer.cell).__name__
-
-
-def test_only_zoneout_changes_the_cell_that_a_backend_sees():
+def test_all_but_zoneout_keep_the_kernel():
+    if not _cpu_kernel_loads():
+        pytest.skip("the CPU kernels are not built")
     net = jaxrnn.Stack(
         jaxrnn.LSTMCell(4), num_layers=2, dropout=RATE, weight_dropout=RATE, residual=True
     )
-
-    def shape(net):
-        params = random_params(net, 4)
-        return jax.eval_shape(lambda: net.apply(params, XS, key=KEY, implementation=OnlyLSTM()))
-
-    assert shape(net)[1].shape == XS.shape
+    params = random_params(net, 4)
+    assert_close(*(net.apply(params, XS, key=KEY, implementation=way) for way in ("cpu", "xla")))
     with pytest.raises(ValueError, match="Zoneout"):
-        shape(dataclasses.replace(net, zoneout=RATE))
+        dataclasses.replace(net, zoneout=RATE).apply(params, XS, key=KEY, implementation="cpu")
 
 
 @pytest.mark.parametrize("name", ["dropout", "weight_dropout", "zoneout"])
