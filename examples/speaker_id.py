@@ -40,11 +40,6 @@ def main(steps: int, seed: int) -> None:
     train, test = vowels.load()
     model, optimizer = SpeakerModel(), optax.adam(optax.cosine_decay_schedule(5e-3, steps))
 
-    @jax.jit
-    def init(key: Array) -> tuple[Any, Any]:
-        params = model.init(key, train)
-        return params, optimizer.init(params)
-
     def loss(params: Any, batch: vowels.Utterances) -> Array:
         scores: Any = model.apply(params, batch)
         return optax.softmax_cross_entropy_with_integer_labels(scores, batch.speakers).mean()
@@ -55,8 +50,9 @@ def main(steps: int, seed: int) -> None:
         updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(params, updates), state, value
 
-    params, state = init(jax.random.key(seed))
-    batches = vowels.batches(train, size=32, noise=0.8, seed=seed)
+    params = model.init(jax.random.key(seed), test)
+    state = jax.jit(optimizer.init)(params)
+    batches = vowels.batches(train, size=32, noise=0.5, seed=seed)
     with tqdm(itertools.islice(batches, steps), "training", steps) as bar:
         for batch in bar:
             params, state, value = update(params, state, batch)
@@ -69,6 +65,6 @@ def main(steps: int, seed: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     main(**vars(parser.parse_args()))

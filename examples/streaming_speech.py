@@ -79,7 +79,7 @@ def train(model: SpeechModel, data: vowels.Utterances, steps: int, seed: int) ->
     def update(model: SpeechModel, optimizer: nnx.Optimizer, batch: vowels.Utterances) -> None:
         optimizer.update(model, nnx.grad(loss)(model, batch))
 
-    batches = vowels.batches(data, size=32, noise=0.8, seed=seed)
+    batches = vowels.batches(data, size=32, noise=0.5, seed=seed)
     for batch in tqdm(itertools.islice(batches, steps), "training", steps):
         update(model, optimizer, batch)
 

@@ -36,10 +36,14 @@ def load() -> tuple[Utterances, Utterances]:
 
 
 def batches(data: Utterances, size: int, noise: float, seed: int) -> Iterator[Utterances]:
-    """Yields random batches without end, with Gaussian noise against overfitting."""
+    """Yields random batches without end.
+
+    Against overfitting, each frame gets Gaussian noise and each utterance a Gaussian offset.
+    """
     rng = np.random.default_rng(seed)
     while True:
         rows = rng.choice(len(data.frames), size, replace=False)
         frames = data.frames[rows]
         frames += noise * rng.standard_normal(frames.shape, np.float32)
+        frames += noise * rng.standard_normal((size, 1, FEATURES), np.float32)
         yield Utterances(frames, data.lengths[rows], data.speakers[rows])
