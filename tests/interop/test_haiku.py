@@ -39,7 +39,11 @@ def test_any_name_and_scope(kind):
     want = interop.from_haiku(core(kind))
     for scope in ("agent/~/core", "encoder", "model/~_build/memory_1"):
         support.assert_same_import(interop.from_haiku(core(kind, scope)), want)
-    support.assert_runs_on_the_kernel(*want)
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru", "vanillarnn"])
+def test_result_runs_on_the_kernel(kind):
+    support.assert_runs_on_the_kernel(*interop.from_haiku(core(kind)))
 
 
 def test_error_gives_a_selection_that_works():
