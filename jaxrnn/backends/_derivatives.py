@@ -3,22 +3,32 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
+# A custom_jvp would not do: differentiating a scan inlines it, so second derivatives lose the rule.
+_graft_p = Primitive("graft")
 
-@jax.custom_jvp
+
 def graft(value: Array, source: Array) -> Array:
     """Returns ``value``, with the derivative of ``value + source``.
 
     ``source`` is never read, so the compiler drops whatever would have computed it.
     """
-    return value
+    return _graft_p.bind(value, source)
 
 
-@graft.defjvp
-def _graft_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return graft(*primals), tangents[0] + tangents[1]
+def _batch_graft(arguments: Sequence[Array], axes: Sequence[Any]) -> tuple[Array, int]:
+    size = next(v.shape[axis] for v, axis in zip(arguments, axes, strict=True) if axis is not None)
+    return graft(*map(batching.bdim_at_front, arguments, axes, (size, size))), 0
+
+
+_graft_p.def_impl(lambda value, source: value)
+_graft_p.def_abstract_eval(lambda value, source: value)
+mlir.register_lowering(_graft_p, lambda context, value, source: [value])
+ad.defjvp(_graft_p, lambda tangent, *_: tangent, lambda tangent, *_: tangent)
+batching.primitive_batchers[_graft_p] = _batch_graft
 
 
 def select(values: Sequence[Any], chosen: Sequence[bool]) -> list[Any]:

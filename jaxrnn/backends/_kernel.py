@@ -108,8 +108,8 @@ class Kernel(Backend):
             ),
         )
         local = functools.partial(self._run_local, layer)
-        explicit = jax.sharding.get_abstract_mesh().explicit_axes
-        if not explicit:
+        mesh = jax.sharding.get_abstract_mesh()
+        if not mesh.explicit_axes:
             return local(operands)
         # Rows are independent, so each device runs the kernel on its own.
         specs = jax.tree.map(lambda v: jax.typeof(v).sharding.spec, operands)
@@ -119,22 +119,32 @@ class Kernel(Backend):
             lambda operands: local(vary_alike(operands)),
             in_specs=(specs,),
             out_specs=results * len(layer.reverse),
-            axis_names=frozenset(explicit),
+            # Naming no axes means all that an enclosing vmap has not taken.
+            axis_names=frozenset(mesh.explicit_axes if mesh.auto_axes or mesh.manual_axes else ()),
         )(operands)
 
     def _run_local(self, layer: Layer, operands: Operands) -> tuple[Outcome, ...]:
         """Gives the arrays the primitive's axes, and takes them off its results."""
         rank = layer.batch_rank
         batch = jax.tree.leaves(operands.directions[0].initial)[0].shape[:rank]
+        rows, time = math.prod(batch), operands.xs.shape[layer.time_axis]
+
+        def reshape(tree: PyTree, leading: int, shape: tuple[int, ...]) -> PyTree:
+            return jax.tree.map(lambda v: v.reshape(*shape, *v.shape[leading:]), tree)
+
+        # The kernel swaps time-major arrays back, and XLA cancels two swaps only side by side.
+        def fold_steps(tree: PyTree) -> PyTree:
+            if layer.time_major:
+                return move_axis(reshape(tree, rank + 1, (1, time, rows)), 1, 2)
+            return fold_rows(tree)
+
+        def unfold_steps(tree: PyTree) -> PyTree:
+            if layer.time_major:
+                return reshape(move_axis(tree, 2, 1), 3, (time, *batch))
+            return reshape(tree, 2, batch)
 
         def fold_rows(tree: PyTree) -> PyTree:
-            return jax.tree.map(lambda v: v.reshape(1, math.prod(batch), *v.shape[rank:]), tree)
-
-        def fold_steps(tree: PyTree) -> PyTree:
-            return fold_rows(move_axis(tree, layer.time_axis, rank))
-
-        def unfold_rows(tree: PyTree) -> PyTree:
-            return jax.tree.map(lambda v: v.reshape(*batch, *v.shape[2:]), tree)
+            return reshape(tree, rank, (1, rows))
 
         directions = tuple(
             Direction(
@@ -153,8 +163,7 @@ class Kernel(Backend):
         )
         outcomes = bind_kernel(self, dataclasses.replace(layer, batch_rank=1), folded)  # pyright: ignore[reportArgumentType]
         return tuple(
-            Outcome(carry, *move_axis(steps, rank, layer.time_axis))
-            for carry, *steps in unfold_rows(outcomes)
+            Outcome(reshape(carry, 2, batch), *unfold_steps(steps)) for carry, *steps in outcomes
         )
 
 

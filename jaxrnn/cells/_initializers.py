@@ -36,6 +36,7 @@ class BlockOrthogonal:
     def __call__(self, key: PRNGKeyArray, shape: Shape, dtype: Any = jnp.float32) -> Array:
         rows, columns = shape
         draw = jax.nn.initializers.orthogonal()
-        keys = jax.random.split(key, self.blocks)
-        blocks = [draw(k, (rows, columns // self.blocks), jnp.float32) for k in keys]
-        return jnp.concatenate(blocks, axis=1).astype(dtype)
+        side_by_side = jax.vmap(
+            lambda key: draw(key, (rows, columns // self.blocks), jnp.float32), out_axes=1
+        )
+        return side_by_side(jax.random.split(key, self.blocks)).reshape(shape).astype(dtype)

@@ -62,9 +62,9 @@ def check_cell(name: str, cell: Any) -> None:
         raise ValueError(f"{name} must be an instance of jaxrnn.Cell, got {got}.{hint}")
 
 
-def check_key(key: Any) -> None:
-    """Raises unless ``key`` is ``None`` or a single JAX key."""
-    if key is None:
+def check_key(key: Any, *, required: bool = False) -> None:
+    """Raises unless ``key`` is a single JAX key, or ``None`` where that is allowed."""
+    if key is None and not required:
         return
     if hasattr(key, "dtype"):
         typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)

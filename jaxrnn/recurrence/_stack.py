@@ -132,7 +132,7 @@ class Stack:
             context: For several layers of a cell that uses one: the context of a single row,
                 without batch axes. Only its shapes are read.
         """
-        check_key(key)
+        check_key(key, required=True)
         batch_shape = (1,) if context is None else ()
         inputs = layer_inputs(
             self._cells, self.num_layers, in_features, dtype, context, batch_shape
