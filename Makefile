@@ -1,0 +1,47 @@
+# Every target first makes .venv and installs what it needs. The kernels are compiled by the install.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find jaxrnn -name '*.h' -o -name '*.cc' -o -name '*.cu*' -o -name CMakeLists.txt)
+
+.PHONY: demo test test-peers lint docs bench bench-gpu
+.SECONDARY:
+
+demo: .venv/examples.installed
+	$(BIN)/python examples/speaker_id.py
+
+test: .venv/test.installed
+	$(BIN)/pytest -n auto --ignore=tests/peers
+
+test-peers: .venv/peers.installed
+	$(BIN)/pytest tests/peers
+
+lint: .venv/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright jaxrnn
+	$(BIN)/lint-imports
+
+docs: .venv/docs.installed
+	$(BIN)/sphinx-build --fail-on-warning --quiet docs build/docs
+
+bench: .venv/bench.installed
+	$(BIN)/python benchmarks/cpu.py --chart docs/speed.png
+	$(BIN)/python benchmarks/cpu.py --off-grid
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/scaling.py --off-grid
+
+bench-gpu: .venv/gpu.installed
+	$(BIN)/python benchmarks/gpu.py
+
+.venv/installed: pyproject.toml $(NATIVE)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+# The name is that of a dependency group in pyproject.toml.
+.venv/%.installed: .venv/installed
+	$(BIN)/pip install --quiet --group $*
+	touch $@
+
+include tests/native/checks.mk
