@@ -46,7 +46,11 @@ def hoisted(layer: Layer, operands: Operands, unroll: int) -> Outcome:
 
 
 def deferred(
-    plain: Callable[[Operands], Outcome], layer: Layer, operands: Operands, unroll: int
+    plain: Callable[[Operands], Outcome],
+    layer: Layer,
+    operands: Operands,
+    unroll: int,
+    recompute: bool,
 ) -> Outcome:
     """Returns ``plain(operands)``, differentiated with each matrix's gradient as one product.
 
@@ -77,7 +81,9 @@ def deferred(
             carry, y = cell.step_projected(params, carry, projected, product)
             return carry, (y, seen)
 
-        carry, (ys, seen), carries = loop(step, inner, call._replace(xs=(call.xs, taps)), unroll)
+        policy = jax.checkpoint_policies.dots_saveable
+        body = jax.checkpoint(step, prevent_cse=False, policy=policy) if recompute else step
+        carry, (ys, seen), carries = loop(body, inner, call._replace(xs=(call.xs, taps)), unroll)
         return _restore_layout(layer, Outcome(carry, ys, carries)), seen
 
     def run_jvp(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Outcome, Outcome]:

@@ -24,12 +24,15 @@ class Scan(Backend):
         defer: Form the weights' gradients after the loop, if the cell is a built-in one.
         pair: Run two directions as one loop, vmapped over direction.
         unroll: Steps per iteration.
+        recompute: With ``defer``, keep only a step's carry and products for the backward pass,
+            which repeats the rest. On a GPU each array kept is a launch, and arithmetic is not.
     """
 
     hoist: bool = False
     defer: bool = False
     pair: bool = False
     unroll: int = 1
+    recompute: bool = False
 
     def run(self, layer: Layer, operands: Operands) -> tuple[Outcome, ...]:
         if self.pair and len(layer.reverse) == 2 and _alike(*operands.directions):
@@ -56,7 +59,7 @@ class Scan(Backend):
             return loop(step, layer, operands, self.unroll)
 
         if self.defer and dense and not (cell.uses_key or cell.uses_context):
-            return deferred(plain, layer, operands, self.unroll)
+            return deferred(plain, layer, operands, self.unroll, self.recompute)
         return plain(operands)
 
     def _paired(self, layer: Layer, operands: Operands) -> tuple[Outcome, ...]:
@@ -90,7 +93,7 @@ def _alike(first: Direction, second: Direction) -> bool:
 
 
 # On a GPU or TPU each operation in the loop is a launch, so as much as possible leaves it.
-ACCELERATOR = Scan(hoist=True, defer=True, pair=True, unroll=4)
+ACCELERATOR = Scan(hoist=True, defer=True, pair=True, unroll=4, recompute=True)
 
 
 def for_cpu(layer: Layer, operands: Operands) -> Scan:
