@@ -20,6 +20,7 @@ class Case:
     layers: int = 1
     bidirectional: bool = False
     ragged: bool = False
+    rollout: bool = False  # each step starts an episode with probability 1/20
 
     @property
     def directions(self) -> tuple[str, ...]:
@@ -34,6 +35,11 @@ class Case:
             return None
         lengths = np.linspace(max(1, self.time // 10), self.time, self.batch).astype(np.int32)
         return np.random.default_rng(0).permutation(lengths)
+
+    def resets(self) -> np.ndarray | None:
+        if not self.rollout:
+            return None
+        return np.random.default_rng(3).random((self.batch, self.time)) < 0.05
 
     def real_steps(self) -> int:
         lengths = self.lengths()

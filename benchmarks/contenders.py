@@ -13,7 +13,7 @@ from cases import Case, inputs, weights
 
 
 class Runner(NamedTuple):
-    """``call`` is timed. ``check`` gives batch-major outputs, or in training the input's gradient."""
+    """``call`` is timed. ``check`` gives the outputs or the input gradient, batch-major."""
 
     call: Callable[[], Any]
     check: Callable[[], np.ndarray]
@@ -52,7 +52,8 @@ def ours(
     net = stack(case, cell)
 
     def forward(params: Any, xs: Any, lengths: Any) -> Any:
-        return net.apply(params, xs, seq_lengths=lengths, implementation=implementation)[1]
+        flags = {"seq_lengths": lengths, "resets": case.resets()}
+        return net.apply(params, xs, implementation=implementation, **flags)[1]
 
     return jitted(forward, weights(case, cell), jnp.asarray(inputs(case), dtype), case, mode)
 
@@ -111,8 +112,18 @@ def two_biases(p: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return p["bias"], recurrent
 
 
-def pytorch(case: Case, cell: str, mode: str) -> Runner:
-    """``torch.nn``, time-major; a ragged batch is packed beforehand."""
+def episodes(xs: np.ndarray, resets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Cuts rows at their resets. Returns the pieces, padded, and which of their steps are real."""
+    starts = np.flatnonzero(resets | (np.arange(resets.shape[1]) == 0))
+    lengths = np.diff(starts, append=resets.size)
+    real = np.arange(lengths.max()) < lengths[:, None]
+    padded = np.zeros((*real.shape, xs.shape[-1]), xs.dtype)
+    padded[real] = xs.reshape(resets.size, -1)
+    return padded, real
+
+
+def pytorch(case: Case, cell: str, mode: str, device: str = "cpu") -> Runner:
+    """``torch.nn``, time-major; a ragged batch, or a rollout's episodes, are packed beforehand."""
     import torch
     from torch.nn.utils import rnn
 
@@ -129,8 +140,13 @@ def pytorch(case: Case, cell: str, mode: str) -> Runner:
             ):
                 state[key + suffix] = torch.tensor(v)
     module.load_state_dict(state)
+    module.to(device)
 
-    xs, lengths = torch.tensor(inputs(case).swapaxes(0, 1)).contiguous(), case.lengths()
+    xs, lengths, real = inputs(case), case.lengths(), None
+    if (resets := case.resets()) is not None:
+        xs, real = episodes(xs, resets)
+        lengths = real.sum(1)
+    xs = torch.tensor(xs.swapaxes(0, 1), device=device).contiguous()
     if lengths is not None:
         xs = rnn.pack_padded_sequence(xs, torch.tensor(lengths), enforce_sorted=False)
 
@@ -148,7 +164,8 @@ def pytorch(case: Case, cell: str, mode: str) -> Runner:
         result = call()
         if lengths is not None:
             result = rnn.pad_packed_sequence(rnn.PackedSequence(result, *xs[1:]))[0]
-        return result.cpu().numpy().swapaxes(0, 1)
+        result = result.cpu().numpy().swapaxes(0, 1)
+        return result if real is None else result[real].reshape(case.batch, case.time, -1)
 
     values(xs).requires_grad_(mode == "training")
     return Runner(call, check)

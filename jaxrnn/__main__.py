@@ -6,6 +6,7 @@ import platform
 import jax
 
 from jaxrnn.backends.cpu import CpuKernel, instruction_sets
+from jaxrnn.backends.cuda import CudaKernel
 
 
 def main() -> None:
@@ -20,6 +21,8 @@ def main() -> None:
         print(
             f"cpu kernels: in use, {best}" + (f" (also runs {', '.join(others)})" if others else "")
         )
+    reason = CudaKernel().unavailable()
+    print("cuda kernels:", f"none: {reason}" if reason else 'loaded, for implementation="cuda"')
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from jaxrnn.backends import xla
 from jaxrnn.backends._kernel import native_cell
 from jaxrnn.backends._layer import Backend, Layer, Operands, Outcome, count_steps
 from jaxrnn.backends.cpu import CpuKernel
+from jaxrnn.backends.cuda import CudaKernel
 from jaxrnn.backends.xla._parallel import Parallel
 
 NAMES = ("xla", "cpu", "cuda", "parallel")
@@ -47,7 +48,8 @@ def choose(implementation: Any, layer: Layer, operands: Operands) -> Backend:
         if implementation is None and not Parallel().declines(layer, operands):
             elsewhere = Parallel()
         return PerPlatform(on_cpu, elsewhere)
-    backend = {"cpu": CpuKernel(), "parallel": Parallel()}.get(implementation, implementation)
+    named = {"cpu": CpuKernel(), "cuda": CudaKernel(), "parallel": Parallel()}
+    backend = named.get(implementation, implementation)
     if reason := backend.declines(layer, operands):
         raise ValueError(
             f"implementation={implementation!r} cannot take this call: {reason}. "

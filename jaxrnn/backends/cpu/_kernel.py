@@ -21,7 +21,7 @@ from jaxrnn.backends._kernel import (
     saved_width,
 )
 from jaxrnn.backends._layer import Direction, Layer, Operands, Outcome
-from jaxrnn.cells import LSTMCarry, LSTMCell
+from jaxrnn.backends._names import name_carry, name_outcomes, read_carry, read_outcomes
 
 
 @functools.cache
@@ -72,15 +72,8 @@ class CpuKernel(Kernel):
     ) -> tuple[tuple[Outcome, ...], list[Array]]:
         saved = _name_saved(self.saved_types(layer, operands) if save else [])
         arguments = _name_operands(operands, "")
-        got = self._call(layer, arguments, _name_outcomes(wanted, "") | saved, backward=False)
-
-        def carry(name: str) -> Any:
-            return _read_carry(layer, got, name)
-
-        return tuple(
-            Outcome(carry(f"{i}.final"), got.get(f"{i}.ys"), carry(f"{i}.every"))
-            for i in range(len(wanted))
-        ), [got[name] for name in saved]
+        got = self._call(layer, arguments, name_outcomes(wanted, "") | saved, backward=False)
+        return read_outcomes(layer, got), [got[name] for name in saved]
 
     def backward(
         self,
@@ -92,15 +85,15 @@ class CpuKernel(Kernel):
     ) -> Operands:
         carriless = tuple(d._replace(initial=None, reset_carry=None) for d in operands.directions)
         arguments = _name_operands(operands._replace(directions=carriless), "")
-        arguments |= _name_saved(saved) | _name_outcomes(cotangents, "d_")
+        arguments |= _name_saved(saved) | name_outcomes(cotangents, "d_")
         shares = {f"{i}.d_xs": wanted.xs for i in range(len(cotangents))}
         results = _name_operands(wanted._replace(xs=None), "d_") | shares
         got = self._call(layer, arguments, results, backward=True)
         directions = tuple(
             Direction(
                 {name: got.get(f"{i}.d_{name}") for name in d.params},
-                _read_carry(layer, got, f"{i}.d_initial"),
-                reset_carry=_read_carry(layer, got, f"{i}.d_reset"),
+                read_carry(layer, got, f"{i}.d_initial"),
+                reset_carry=read_carry(layer, got, f"{i}.d_reset"),
             )
             for i, d in enumerate(operands.directions)
         )
@@ -140,16 +133,6 @@ class CpuKernel(Kernel):
         )
 
 
-def _name_carry(name: str, carry: Any) -> dict[str, Any]:
-    parts = carry._asdict() if isinstance(carry, LSTMCarry) else {"h": carry}
-    return {f"{name}.{part}": value for part, value in parts.items()}
-
-
-def _read_carry(layer: Layer, got: dict[str, Array], name: str) -> Any:
-    h = got.get(f"{name}.h")
-    return (got.get(f"{name}.c"), h) if isinstance(layer.cell, LSTMCell) else h
-
-
 def _name_saved(saved: Sequence[Any]) -> dict[str, Any]:
     return {f"{i}.saved": value for i, value in enumerate(saved)}
 
@@ -158,14 +141,6 @@ def _name_operands(operands: Operands, flow: str) -> dict[str, Any]:
     named = {"xs": operands.xs, "lengths": operands.lengths, "mask": operands.mask}
     for i, d in enumerate(operands.directions):
         named |= {f"{i}.{flow}{name}": value for name, value in d.params.items()}
-        named |= {f"{i}.resets": d.resets} | _name_carry(f"{i}.{flow}initial", d.initial)
-        named |= _name_carry(f"{i}.{flow}reset", d.reset_carry)
-    return named
-
-
-def _name_outcomes(outcomes: tuple[Outcome, ...], flow: str) -> dict[str, Any]:
-    named = {}
-    for i, (carry, ys, carries) in enumerate(outcomes):
-        named |= {f"{i}.{flow}ys": ys} | _name_carry(f"{i}.{flow}final", carry)
-        named |= _name_carry(f"{i}.{flow}every", carries)
+        named |= {f"{i}.resets": d.resets} | name_carry(f"{i}.{flow}initial", d.initial)
+        named |= name_carry(f"{i}.{flow}reset", d.reset_carry)
     return named

@@ -1,0 +1,5 @@
+"""Persistent kernels for NVIDIA GPUs."""
+
+from jaxrnn.backends.cuda._kernel import CudaKernel
+
+__all__ = ["CudaKernel"]

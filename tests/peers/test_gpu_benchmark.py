@@ -1,0 +1,9 @@
+"""benchmarks/gpu.py's dry run with every peer. It exits with an error if they disagree."""
+
+from tests.backends.cuda.test_benchmark import dry_run
+
+
+def test_dense_ragged_and_rollout_cases_agree_with_every_peer():
+    report = dry_run("--no-suite --cases small ragged rollout --cells lstm").stdout
+    for peer in ("flax (all)", "cudnn (dense)", "cudnn (ragged)", "jax_rnn (all)"):
+        assert f"training, over {peer}" in report
