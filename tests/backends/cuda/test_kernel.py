@@ -10,7 +10,6 @@ from jaxrnn.backends import xla
 from jaxrnn.backends._kernel import native_cell
 from jaxrnn.backends.cuda import CudaKernel
 from tests.builtin import case_of
-from tests.compilation import quick_compilation  # noqa: F401
 from tests.suite import assert_close, check, random_params
 
 DENSE = {"lengths": False, "mask": False, "resets": False}
