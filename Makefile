@@ -1,7 +1,7 @@
 # Every target first makes .venv and installs what it needs. The kernels are compiled by the install.
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(shell find jaxrnn -name '*.h' -o -name '*.cc' -o -name '*.cu*' -o -name CMakeLists.txt)
+NATIVE := $(shell find jaxrnn -name '*.h' -o -name '*.cc' -o -name '*.cu*' -o -name CMakeLists.txt -o -name '*.options')
 
 .PHONY: demo test test-peers lint docs bench bench-gpu
 .SECONDARY:
@@ -12,8 +12,11 @@ demo: .venv/examples.installed
 test: .venv/test.installed
 	$(BIN)/pytest -n auto --ignore=tests/peers
 
+# Needs the program espeak-ng, which speaks the test audio. Of the two pretrained models' packages
+# only the weights are read.
 test-peers: .venv/peers.installed
-	$(BIN)/pytest tests/peers
+	$(BIN)/pip install --quiet --no-deps silero-vad==6.3 g2p_en==2.1.0
+	$(BIN)/pytest -n auto tests/peers
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .
@@ -35,13 +38,12 @@ bench-gpu: .venv/gpu.installed
 
 .venv/installed: pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet 'pip>=25.1'
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-# The name is that of a dependency group in pyproject.toml.
+# Adds an extra of the package just installed. Naming it by its path would compile it again.
 .venv/%.installed: .venv/installed
-	$(BIN)/pip install --quiet --group $*
+	$(BIN)/pip install --quiet 'jaxrnn[$*]'
 	touch $@
 
 include tests/native/checks.mk

@@ -1,4 +1,4 @@
-"""Modules for ``flax.nnx``. A recurrent one's ``Param``s are its :class:`jaxrnn.Stack`'s tree."""
+"""Modules for ``flax.nnx``. A recurrent one's parameters are its :class:`jaxrnn.Stack`'s tree."""
 
 from typing import Any, Self
 

@@ -88,7 +88,7 @@ class Kernel(Backend):
         if native_cell(layer.cell) is None:
             return (
                 "the kernels run exactly LSTMCell, GRUCell and SimpleCell (tanh or relu), with "
-                f"JAX's own default activations and no clip or coupling, got {_describe(layer.cell)}"
+                f"JAX's default activations and no clip or coupling, got {_describe(layer.cell)}"
             )
         dtypes = {
             (product_dtype(d.params, operands.xs), carry_dtype(d.params, operands.xs))

@@ -241,8 +241,9 @@ def _narrow(flags: Flags, kept: Sequence[bool]) -> Flags:
     return tuple(scatter(kept, flags, flags))
 
 
-def _prune(used: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Drops the results that nothing reads, so that the kernel neither computes nor stores them."""
+    equation: JaxprEqn = rest[-1]  # newer JAX passes more before it
     if not any(used):
         return [False] * len(equation.invars), None
     call: _Call = equation.params["call"]

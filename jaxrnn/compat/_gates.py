@@ -11,12 +11,6 @@ LSTM_ORDER = "ifgo"
 GRU_ORDER = "rzn"
 
 
-def reorder(gates: Float[Array, "*batch gates"], source: str, target: str) -> Array:
-    """Rearranges the blocks of the last axis. Each letter of the two orders names one gate."""
-    blocks = dict(zip(source, jnp.split(gates, len(source), axis=-1), strict=True))
-    return jnp.concatenate([blocks[gate] for gate in target], axis=-1)
-
-
 def finish_lstm(
     cell: LSTMCell,
     params: Params,

@@ -12,12 +12,13 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxrnn.cells import GRUCell, LSTMCarry, LSTMCell
 from jaxrnn.cells._dense import DenseCell
 from jaxrnn.cells._fields import check_positive
-from jaxrnn.cells._precision import carry_dtype
 from jaxrnn.cells._stored import Params
 from jaxrnn.compat._arguments import floats, matrix, shaped, shaped_or_zeros
 from jaxrnn.compat._steps import pad_steps, read_steps, real_steps, unpad_steps
 from jaxrnn.recurrence import unroll
 from jaxrnn.recurrence._arguments import check_key
+from jaxrnn.recurrence._noise import draw_masks
+from jaxrnn.recurrence._regularisers import apply_dropout
 
 
 def n_step(
@@ -121,8 +122,7 @@ def _cell_params(cell: DenseCell, w: list[Array], b: list[Array]) -> Params:
 def _drop(xs: Array, ratio: float, key: PRNGKeyArray | None, index: int) -> Array:
     if key is None or not ratio:
         return xs
-    kept = jax.random.bernoulli(jax.random.fold_in(key, index), jnp.float32(1 - ratio), xs.shape)
-    return jnp.where(kept, xs.astype(carry_dtype(xs)) / (1 - ratio), 0).astype(xs.dtype)
+    return apply_dropout(xs, draw_masks(jax.random.fold_in(key, index), ratio, xs), ratio)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

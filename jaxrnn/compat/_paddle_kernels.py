@@ -9,9 +9,10 @@ from jaxtyping import Array, ArrayLike
 
 from jaxrnn.cells import LSTMCell
 from jaxrnn.cells._activations import Activation
+from jaxrnn.cells._blocks import reorder
 from jaxrnn.cells._precision import carry_dtype, cast_floats
 from jaxrnn.compat._arguments import block_width, floats, lookup, shaped
-from jaxrnn.compat._gates import LSTM_ORDER, finish_lstm, reorder
+from jaxrnn.compat._gates import LSTM_ORDER, finish_lstm
 from jaxrnn.sequence._ragged import check_integer
 
 PADDLE_LSTM_ORDER = "gifo"
@@ -84,9 +85,9 @@ def lstm_ctht(
     """Finishes an LSTM step, and returns ``(c, h)``.
 
     Args:
-        gates: (*batch, 4H) pre-activations in blocks g, i, f, o, with both products and the bias
-            already added.
-        c: The previous cell state, (*batch, H). ``None`` is zeros.
+        gates: ``(*batch, 4H)`` pre-activations in blocks g, i, f, o, with both products and the
+            bias already added.
+        c: The previous cell state, ``(*batch, H)``. ``None`` is zeros.
         peephole: The weights for i, f and o, as (3H,), (1, 3H) or (3, H). Those for o multiply
             the new cell state.
         gate_activation: ``"sigmoid"`` for :func:`vsigmoid`, ``"tanh"`` for :func:`vtanh`,
@@ -159,8 +160,8 @@ def gru_ht_part1(
     """Returns ``gate(r) * h``, which the caller multiplies by its matrix and adds to block n.
 
     Args:
-        gates: (*batch, 3H) pre-activations in blocks z, r, n.
-        h: The previous state, (*batch, H). ``None`` is zeros.
+        gates: ``(*batch, 3H)`` pre-activations in blocks z, r, n.
+        h: The previous state, ``(*batch, H)``. ``None`` is zeros.
         gate_activation: As for :func:`lstm_ctht`.
         candidate_activation: Unused in this part; the three GRU kernels take the same names.
     """

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from jaxrnn.cells import GRUCell, LSTMCarry, LSTMCell
+from jaxrnn.cells._blocks import reorder
 from jaxrnn.compat._arguments import block_width, matrix, shaped, shaped_or_zeros
-from jaxrnn.compat._gates import GRU_ORDER, LSTM_ORDER, reorder
+from jaxrnn.compat._gates import GRU_ORDER, LSTM_ORDER
 from jaxrnn.compat._paddle_cells import AdmittingGRUCell, ProjectedGRUCell, ProjectedLSTMCell
 from jaxrnn.compat._paddle_kernels import PADDLE_GRU_ORDER, PADDLE_LSTM_ORDER, activations
 from jaxrnn.recurrence import unroll

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from jaxrnn.cells import GRUCell, LSTMCell, SimpleCell
+from jaxrnn.cells._blocks import reorder
 from jaxrnn.compat._arguments import block_width, floats, lookup, shaped
-from jaxrnn.compat._gates import LSTM_ORDER, finish_lstm, reorder
+from jaxrnn.compat._gates import LSTM_ORDER, finish_lstm
 from jaxrnn.compat._n_step import n_step
 
 __all__ = [

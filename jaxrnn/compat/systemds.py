@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxrnn.cells import LSTMCarry, LSTMCell
+from jaxrnn.cells._blocks import reorder
 from jaxrnn.cells._precision import carry_dtype, cast_floats, matmul, product_dtype
 from jaxrnn.compat._arguments import block_width, matrix, shaped, shaped_or_zeros
-from jaxrnn.compat._gates import LSTM_ORDER, reorder
+from jaxrnn.compat._gates import LSTM_ORDER
 from jaxrnn.compat._kahan import KahanLSTMCell
 from jaxrnn.recurrence import unroll
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrnn.cells import GRUCell, LSTMCell, SimpleCell
+from jaxrnn.cells._blocks import reorder
 from jaxrnn.cells._dense import Params
 from jaxrnn.recurrence import Stack
 
@@ -15,14 +16,6 @@ BuiltIn = LSTMCell | GRUCell | SimpleCell
 
 # One letter per gate block, in stored order.
 GATES: dict[type, str] = {LSTMCell: "ifgo", GRUCell: "rzn", SimpleCell: "h"}
-
-
-def reorder(blocks: Array, source: str, target: str) -> Array:
-    """Moves the equal blocks of the last axis from the order ``source`` to ``target``."""
-    if source == target:
-        return blocks
-    named = dict(zip(source, jnp.split(blocks, len(source), axis=-1), strict=True))
-    return jnp.concatenate([named[gate] for gate in target], axis=-1)
 
 
 def cell_params(

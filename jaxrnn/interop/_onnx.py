@@ -7,8 +7,9 @@ import jax
 
 from jaxrnn.cells import GRUCell, LSTMCell, SimpleCell
 from jaxrnn.cells._activations import Activation
+from jaxrnn.cells._blocks import reorder
 from jaxrnn.interop import _activations
-from jaxrnn.interop._layout import BuiltIn, Imported, cell_params, reorder, stack_of, stack_params
+from jaxrnn.interop._layout import BuiltIn, Imported, cell_params, stack_of, stack_params
 from jaxrnn.interop._onnx_graph import Scope, attributes, find_node, load_model
 from jaxrnn.interop._onnx_state import check_initial_state, check_lengths
 from jaxrnn.interop._weights import Weights, listing

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxrnn.backends._choice import check_implementation
@@ -66,11 +67,13 @@ def check_key(key: Any, *, required: bool = False) -> None:
     """Raises unless ``key`` is a single JAX key, or ``None`` where that is allowed."""
     if key is None and not required:
         return
-    if hasattr(key, "dtype"):
+    if isinstance(key, jax.Array | np.ndarray):
         typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
         if key.ndim == 0 if typed else key.ndim == 1 and key.dtype == jnp.uint32:
             return
-    got = f"{key.dtype} of shape {key.shape}" if hasattr(key, "dtype") else repr(key)
+        got = f"{key.dtype} of shape {key.shape}"
+    else:
+        got = repr(key)
     raise ValueError(f"key must be one JAX key, such as jax.random.key(0), got {got}.")
 
 

@@ -59,7 +59,7 @@ class Regularisers:
 
     def drop_inputs(self, xs: PyTree, masks: PyTree) -> PyTree:
         """Applies :meth:`input_masks`."""
-        return xs if masks is None else _drop(xs, masks, self.dropout)
+        return xs if masks is None else apply_dropout(xs, masks, self.dropout)
 
     def check_weights(self, params: PyTree, name: str) -> None:
         """Raises if there is weight dropout and nothing for it to act on."""
@@ -77,7 +77,7 @@ class Regularisers:
             return params
         kernel = params["recurrent_kernel"]
         masks = draw_masks(key, self.weight_dropout, kernel)
-        return {**params, "recurrent_kernel": _drop(kernel, masks, self.weight_dropout)}
+        return {**params, "recurrent_kernel": apply_dropout(kernel, masks, self.weight_dropout)}
 
     def zone(self, cell: Cell, key: Any) -> Cell:
         """Returns the cell to run. Without zoneout it is ``cell``, which a kernel may take."""
@@ -96,7 +96,7 @@ class Regularisers:
         return jax.tree.map(add, xs, ys)
 
 
-def _drop(tree: PyTree, masks: PyTree, rate: float) -> PyTree:
+def apply_dropout(tree: PyTree, masks: PyTree, rate: float) -> PyTree:
     """Zeroes the marked floats, and scales the others to keep the mean."""
     scale = 1 / (1 - float(rate)) if rate < 1 else 0
 

@@ -9,7 +9,6 @@ import pytest
 
 import jaxrnn
 from tests.cells.test_linear import LRU, MIN_GRU
-from tests.compilation import quick_compilation  # noqa: F401
 from tests.suite import assert_close, check, random_params
 
 

@@ -6,7 +6,6 @@ import pytest
 
 import jaxrnn
 from jaxrnn.backends.xla import ACCELERATOR
-from tests.compilation import quick_compilation  # noqa: F401
 from tests.oracle import sigmoid
 from tests.suite import Case, check
 

@@ -10,7 +10,6 @@ import pytest
 import jaxrnn
 from jaxrnn.backends.xla import ACCELERATOR
 from tests import oracle
-from tests.compilation import quick_compilation  # noqa: F401
 from tests.suite import Case, assert_close, check, random_params
 
 

@@ -4,13 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-import jaxrnn
+from jaxrnn.backends.cpu import CpuKernel
 from tests import recordings
-
-
-def quick_jit(function):
-    """Skips LLVM's optimisation, which takes far longer than these small programs run."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def normal(seed, *shapes, dtype=np.float64):
@@ -33,7 +28,7 @@ def assert_reproduces(recording, forward):
         outputs = forward(arrays)
         return sum((outputs[k] * v).sum() for k, v in recording.cotangents.items()), outputs
 
-    @quick_jit
+    @jax.jit
     def run(arrays):
         if not recording.gradients:
             return forward(arrays), {}
@@ -50,16 +45,12 @@ def assert_reproduces(recording, forward):
 
 def assert_runs_on_kernel(function, *arguments):
     """Neither ``function`` nor its gradient holds a loop, where the CPU kernel is built."""
-    cell, x = jaxrnn.SimpleCell(1), np.zeros((2, 1), np.float32)
-    params = jax.eval_shape(lambda: cell.init(jax.random.key(0), 1))
-    try:
-        jax.eval_shape(lambda p: jaxrnn.unroll(cell, p, x, implementation="cpu"), params)
-    except ValueError as error:
-        pytest.skip(str(error))
+    if reason := CpuKernel().unavailable():
+        pytest.skip(reason)
 
     def loss(arguments):
         return sum((v**2).sum() for v in jax.tree.leaves(function(*arguments)))
 
-    text = quick_jit(jax.value_and_grad(loss)).lower(arguments).compile().as_text()
+    text = jax.jit(jax.value_and_grad(loss)).lower(arguments).compile().as_text()
     assert "custom-call" in text
     assert " while(" not in text

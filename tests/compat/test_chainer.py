@@ -12,7 +12,6 @@ from tests.compat.helpers import (
     assert_reproduces,
     assert_runs_on_kernel,
     normal,
-    quick_jit,
 )
 
 
@@ -72,7 +71,7 @@ def test_absent_rows_and_empty_steps_under_vmap():
         hy, ys = chainer.n_step_birnn(1, 0.0, hx, ws, bs, xs)
         return hy[:, :4], ys
 
-    got = quick_jit(jax.vmap(run))([np.stack([x, -x]) for x in xs])
+    got = jax.jit(jax.vmap(run))([np.stack([x, -x]) for x in xs])
     wanted = jax.tree.map(lambda *v: np.stack(v), loop(xs), loop([-x for x in xs]))
     assert got[0].dtype == np.float32
     assert_close(got, wanted)
@@ -86,7 +85,7 @@ def test_nan_in_the_state_of_an_absent_row_reaches_no_gradient():
         hy, ys = chainer.n_step_rnn(1, 0.0, hx, ws, bs, xs)
         return jnp.concatenate(ys).sum(), hy
 
-    run = quick_jit(jax.grad(loss, has_aux=True))
+    run = jax.jit(jax.grad(loss, has_aux=True))
     (got, hy), (wanted, _) = run(ws, hx), run(ws, np.nan_to_num(hx))
     assert np.isnan(hy[:, 2]).all()
     assert_close(got, wanted)
@@ -119,7 +118,7 @@ def test_dropout_draws_a_mask_per_step_and_direction_between_layers():
     ws = [[eye, zero]] * 2 + [[np.hstack([eye, zero]), zero]] * 2
     xs = [np.ones((32, 16), np.float32)] * 4
 
-    @quick_jit
+    @jax.jit
     def run(key):
         hy, ys = chainer.n_step_birnn(2, 0.25, None, ws, None, xs, "relu", key=key)
         return hy, jnp.stack(ys)

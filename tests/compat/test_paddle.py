@@ -12,7 +12,6 @@ from tests.compat.helpers import (
     assert_close,
     assert_reproduces,
     normal,
-    quick_jit,
 )
 
 FUSED = recordings.names("paddle_fusion_*")
@@ -53,14 +52,14 @@ def test_step_kernels_match_fused_recording(name):
     weight, hidden = v["WeightH"], len(v["WeightH"])
     bias, peephole = np.split(v["Bias"][0], [weight.shape[1]])
 
-    @quick_jit
+    @jax.jit
     def lstm_step(gates, h, c):
         keywords = names | {"peephole": peephole if peepholes else None}
         if h is None:
             return paddle.lstm_c1h1(gates, **keywords)[::-1]
         return paddle.lstm_ctht(gates + h @ weight, c, **keywords)[::-1]
 
-    @quick_jit
+    @jax.jit
     def gru_step(gates, h, _):
         if h is None:
             return paddle.gru_h1(gates, **names), None
@@ -92,7 +91,7 @@ def test_clamp_bounds_the_value_but_not_the_derivative(x64):
     x = np.array([-np.inf, -50, -40, 0.3, 13, 20, np.inf])
     y = 1 / (1 + np.exp(-np.array([-40, -40, -40, 0.3, 13, 13, 13])))
     first = jax.grad(paddle.vsigmoid)
-    got = quick_jit(jax.vmap(lambda x: (paddle.vsigmoid(x), first(x), jax.grad(first)(x))))(x)
+    got = jax.jit(jax.vmap(lambda x: (paddle.vsigmoid(x), first(x), jax.grad(first)(x))))(x)
     np.testing.assert_allclose(got, [y, y * (1 - y), y * (1 - y) * (1 - 2 * y)], rtol=1e-9)
     assert np.isnan(paddle.vtanh(np.nan))
 
@@ -107,7 +106,7 @@ def test_softmax_leaves_out_the_operators_floor(x64):
     recording = recordings.load("paddle_softmax_wide_range")
     x, recorded = recording.inputs["X"], recording.outputs["Out"]
     shifted = x - x.max(-1, keepdims=True)
-    got, floored = np.asarray(quick_jit(paddle.softmax)(x)), shifted < -64
+    got, floored = np.asarray(jax.jit(paddle.softmax)(x)), shifted < -64
     assert floored.any() and (got[floored] < recorded[floored]).all()
     np.testing.assert_allclose(got[~floored], recorded[~floored], rtol=1e-11)
     exact = np.exp(shifted) / np.exp(shifted).sum(-1, keepdims=True)
@@ -117,7 +116,7 @@ def test_softmax_leaves_out_the_operators_floor(x64):
 def test_first_step_reads_no_forget_gate():
     gates = np.array([0.5, -1, np.nan, 2], np.float32)
     c = oracle.sigmoid(-1) * np.tanh([0.5])
-    assert_close(quick_jit(paddle.lstm_c1h1)(gates), (c, oracle.sigmoid(2) * np.tanh(c)))
+    assert_close(jax.jit(paddle.lstm_c1h1)(gates), (c, oracle.sigmoid(2) * np.tanh(c)))
 
 
 STARTS = np.array([0, 0, 3, 3, 5])  # two empty sequences, and rows 5 and 6 are spare
@@ -185,7 +184,7 @@ def test_empty_sequences_and_spare_rows_under_vmap(kind, gate, x64):
         )
 
     layouts = np.stack([STARTS, [0, 1, 2, 4, 4]])
-    for starts, out, slope in zip(layouts, *quick_jit(jax.vmap(both))(layouts), strict=True):
+    for starts, out, slope in zip(layouts, *jax.jit(jax.vmap(both))(layouts), strict=True):
         wanted = oracle.directional_derivative(
             lambda v, starts=starts: (expected(v, starts) * cotangent).sum(), arrays, direction
         )

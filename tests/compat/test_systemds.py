@@ -12,7 +12,6 @@ from tests.compat.helpers import (
     assert_reproduces,
     assert_runs_on_kernel,
     normal,
-    quick_jit,
 )
 
 INPUTS = ("X", "W", "b", "out0", "c0")
@@ -26,7 +25,7 @@ def test_forward_and_backward_match_recording(name, x64):
     given, sequences = recording.inputs | recording.params, recording.attrs["return_sequences"]
     inputs = [given[k] if given[k].any() else None for k in INPUTS]
 
-    @quick_jit
+    @jax.jit
     def run(inputs, dout, dc):
         outputs = systemds.lstm(*inputs, sequences)
         return outputs, systemds.lstm_backward(*inputs, sequences, dout, dc, *outputs[2:])
@@ -49,7 +48,7 @@ def test_kahan_matches_recording_with_the_plain_gradient():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_compensation_survives_compilation(dtype):
+def test_compensation_survives_compilation(dtype, optimised):
     # Each small term is lost when added to the large bias, which the recurrent term then cancels.
     large, count = 2 / np.finfo(dtype).eps, 64
     X, out0 = np.ones((1, count), dtype), np.ones((1, 1), dtype)
@@ -71,7 +70,7 @@ def test_compensation_survives_compilation(dtype):
         )
 
 
-def test_kahan_sum_has_the_bits_of_the_sequential_algorithm():
+def test_kahan_sum_has_the_bits_of_the_sequential_algorithm(optimised):
     x, matrix, bias = normal(0, (5, 200), (200, 19), (19,), dtype=np.float32)
     total, error = np.tile(bias, (5, 1)), np.float32(0)
     for column, row in zip(x.T, matrix, strict=True):
@@ -97,7 +96,7 @@ def test_float32_under_vmap(kahan):
     def row(X, out0, c0):
         return systemds.lstm(X[None], W, b, out0[None], c0[None], True, kahan=kahan)
 
-    out, c, *caches = quick_jit(jax.vmap(row))(X, out0, c0)
+    out, c, *caches = jax.jit(jax.vmap(row))(X, out0, c0)
     got = [out[:, 0], c[:, 0], *(np.hstack(cache) for cache in caches)]
     assert {v.dtype for v in got} == {np.dtype(np.float32)}
     assert_close(got, [recording.outputs[k] for k in OUTPUTS])

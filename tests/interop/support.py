@@ -1,29 +1,12 @@
 """What the importers' tests share, with or without a peer."""
 
 import functools
-import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tests import recordings
-
-PAGES = Path(__file__).parents[2] / "docs" / "migration"
-PAGES_WITH_A_PEER = ("keras.md", "onnx.md", "pytorch.md")
-
-
-# Each program here runs once on tiny arrays, so optimising it costs more than it saves.
-jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-
-
-def run_page(name):
-    blocks = re.findall(r"^```python\n(.*?)^```", (PAGES / name).read_text(), re.M | re.S)
-    assert any("assert" in block for block in blocks), f"{name} checks nothing"
-    namespace = {"__name__": "__main__"}
-    for block in blocks:
-        exec(compile(block, name, "exec"), namespace)
 
 
 def check_recording(recording, compute):
@@ -36,9 +19,9 @@ def check_recording(recording, compute):
 
     varied = {name: arrays[name] for name in recording.gradients}
     if varied:
-        gradients, outputs = jit(jax.grad(loss, has_aux=True))(varied)
+        gradients, outputs = jax.jit(jax.grad(loss, has_aux=True))(varied)
     else:
-        gradients, outputs = {}, jit(lambda: compute(arrays))()
+        gradients, outputs = {}, jax.jit(lambda: compute(arrays))()
     assert set(outputs) == set(recording.outputs)
     for name, recorded in recording.outputs.items():
         recordings.assert_matches(outputs[name], recorded, name)
@@ -91,7 +74,7 @@ def assert_runs_on_the_kernel(net, params):
     xs = normal(np.random.default_rng(0), 2, 3, len(params["layer_0"]["forward"]["input_kernel"]))
     assert_close(
         *(
-            jit(functools.partial(net.apply, implementation=name))(params, xs)
+            jax.jit(functools.partial(net.apply, implementation=name))(params, xs)
             for name in ("cpu", "xla")
         )
     )

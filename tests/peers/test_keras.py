@@ -40,7 +40,7 @@ def assert_computes_the_same(layer, width=5, masked=False):
     rng = np.random.default_rng(2)
     xs, mask = support.normal(rng, 3, 6, width), rng.random((3, 6)) < 0.7 if masked else None
     net, params = interop.from_keras(layer)
-    carry, ys = support.jit(functools.partial(net.apply, mask=mask))(params, xs)
+    carry, ys = jax.jit(functools.partial(net.apply, mask=mask))(params, xs)
     want = layer(xs, mask=None if mask is None else jnp.asarray(mask))
     support.assert_close((ys[:, ::-1] if net.reverse else ys, states_of(carry)), want)
     return net

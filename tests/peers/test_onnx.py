@@ -28,7 +28,7 @@ ACTIVATIONS |= {
 
 def assert_matches_onnxruntime(proto, feed):
     net, params = interop.from_onnx(proto)
-    got = support.jit(functools.partial(run_ours, net))(params, feed)
+    got = jax.jit(functools.partial(run_ours, net))(params, feed)
     support.assert_close(got, run_theirs(proto, feed))
 
 

@@ -53,7 +53,7 @@ def assert_computes_the_same(module, net, params):
     with torch.no_grad():
         want, state = module(packed, state if len(state) == 2 else state[0])
     apply = functools.partial(net.apply, seq_lengths=lengths, time_major=not module.batch_first)
-    carry, ys = support.jit(apply)(params, xs, initial_carry=support.carry_of(*start))
+    carry, ys = jax.jit(apply)(params, xs, initial_carry=support.carry_of(*start))
     support.assert_close(ys, pad_packed_sequence(want, module.batch_first)[0])
     support.assert_close(support.states_of(carry), state)
 
@@ -86,7 +86,7 @@ def test_gradients_of_a_state_dict(seed, x64):
         )
         return (net.apply(params, xs.numpy(), time_major=not module.batch_first)[1] ** 2).sum()
 
-    got = support.jit(jax.grad(loss))({k: v.numpy() for k, v in module.state_dict().items()})
+    got = jax.jit(jax.grad(loss))({k: v.numpy() for k, v in module.state_dict().items()})
     for name, parameter in module.named_parameters():
         recordings.assert_matches(got[name], parameter.grad.numpy(), name)
 

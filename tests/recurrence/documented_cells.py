@@ -1,12 +1,12 @@
 """The cells that docs/cells.md defines, taken from the page itself."""
 
-import pathlib
 import re
 
-_PAGE = (pathlib.Path(__file__).parents[2] / "docs" / "cells.md").read_text()
+from tests.manual import snippets
+
 SOURCES = {
     match[1]: block
-    for block in re.findall(r"```python\n(.*?)```", _PAGE, re.DOTALL)
+    for block in snippets("docs/cells.md")
     if (match := re.search(r"^class (\w+)", block, re.MULTILINE))
 }
 _namespace = {"__name__": __name__}

@@ -11,7 +11,6 @@ import jaxrnn
 from jaxrnn import sequence
 from jaxrnn.backends.xla import ACCELERATOR
 from tests import oracle
-from tests.compilation import quick_compilation  # noqa: F401
 from tests.recurrence.documented_cells import SOURCES, AttentionGRU, ConvLSTM, Sampler, TimedGRU
 from tests.suite import Case, assert_close, check, random_params
 

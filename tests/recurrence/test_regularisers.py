@@ -11,7 +11,6 @@ import jaxrnn
 from jaxrnn.backends._choice import _cpu_kernel_loads
 from jaxrnn.backends.xla import ACCELERATOR
 from tests import oracle
-from tests.compilation import quick_compilation  # noqa: F401
 from tests.suite import assert_close, random_params
 
 KEY, RATE = jax.random.key(0), 0.25

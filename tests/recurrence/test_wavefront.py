@@ -11,7 +11,6 @@ import pytest
 
 import jaxrnn
 from jaxrnn.recurrence import _stack
-from tests.compilation import quick_compilation  # noqa: F401
 from tests.recurrence.documented_cells import AttentionGRU
 from tests.suite import assert_close, random_like, random_params
 

@@ -1,16 +1,10 @@
 """The sequence operations on one (L, D) sequence, as NumPy loops, and a batch to try them on."""
 
-import functools
-
-import jax
 import numpy as np
 
 from jaxrnn import sequence
 
 MODES = ("max", "mean", "sum", "sqrt", "first", "last")
-
-# For the large programs, most of whose test time would go to LLVM's optimiser.
-quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def pool(x, mode):

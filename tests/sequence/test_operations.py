@@ -14,7 +14,7 @@ SEQUENCES = [normal(seed, n, 3) for seed, n in enumerate(LENGTHS)]
 KERNEL, PADDING = normal(10, 4, 3), normal(11, 3, 3)
 
 
-@oracles.quick_jit
+@jax.jit
 def with_gradients(x, kernel, padding, seq_lengths=None):
     def loss(values, kernel, padding):
         batch = x.replace(values=values) if seq_lengths is None else values
@@ -101,7 +101,7 @@ def test_half_precision_is_added_in_float32(dtype, ragged):
     # Adding 1 stops at 256 in bfloat16 and at 2,048 in float16.
     x, kernel = np.ones((4096, 1), dtype), np.ones((1, 1), dtype)
 
-    @oracles.quick_jit
+    @jax.jit
     def run(x, kernel):
         results, pullback = jax.vjp(lambda w: every_operation(x, w, np.ones((3, 1), dtype)), kernel)
         return *results, pullback(jax.tree.map(jnp.ones_like, results))[0]
@@ -116,9 +116,7 @@ def test_half_precision_is_added_in_float32(dtype, ragged):
 
 def test_integers_do_not_wrap_and_their_mean_is_a_float():
     x = np.array([[100], [127], [-128]], np.int8)
-    run = oracles.quick_jit(
-        lambda x, **steps: every_operation(x, np.full((2, 1), 2, np.int8), None, **steps)
-    )
+    run = jax.jit(lambda x, **steps: every_operation(x, np.full((2, 1), 2, np.int8), None, **steps))
 
     for pooled, per_step in (run(x, seq_lengths=2), run(sequence.Ragged(x, [0, 2]))):
         assert [pooled[mode].item() for mode in ("sum", "mean", "max")] == [227, 113.5, 127]

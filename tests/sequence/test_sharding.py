@@ -34,7 +34,7 @@ def training(forward):
         results = forward(xs, lengths, weights)
         return sum(jnp.sin(y).sum() for y in jax.tree.leaves(results)), results
 
-    return oracles.quick_jit(jax.grad(loss, (0, 2), has_aux=True))
+    return jax.jit(jax.grad(loss, (0, 2), has_aux=True))
 
 
 @functools.cache

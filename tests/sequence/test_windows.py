@@ -26,7 +26,7 @@ def test_row_conv_derivatives_match_a_dense_matrix_to_second_order():
     def ours(x, w):
         return sequence.row_conv(x, w, seq_lengths=length)
 
-    run = oracles.quick_jit(derivatives, static_argnums=0)
+    run = jax.jit(derivatives, static_argnums=0)
     spoiled = np.where(np.arange(19)[:, None] < length, x, np.nan)
     jax.tree.map(assert_close, run(ours, spoiled), run(dense, x))
 
@@ -51,7 +51,7 @@ def test_row_conv_keeps_no_copy_of_the_input_per_tap():
     training = jax.grad(lambda x, w: jnp.square(sequence.row_conv(x, w)).sum(), (0, 1))
 
     for step, copies in ((sequence.row_conv, 0.1), (training, 3)):
-        memory = oracles.quick_jit(step).lower(x, kernel).compile().memory_analysis()
+        memory = jax.jit(step).lower(x, kernel).compile().memory_analysis()
         assert memory.temp_size_in_bytes < copies * x.nbytes
 
 
