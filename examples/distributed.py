@@ -84,13 +84,20 @@ def train(options: argparse.Namespace) -> tuple[list[float], float]:
     """What every process runs. Returns the loss of each step, and that on the held-out text."""
     net, batch = jaxrnn.Stack(jaxrnn.LSTMCell(options.width), num_layers=2), options.batch
     first = options.process_id == 0
-    state = jax.jit(init, static_argnums=(0, 1))(net, batch)
+    sizes = {"batch": batch, "width": options.width}
     step_once = jax.jit(update, static_argnums=0)
-    progress = {"position": 0, "losses": []}
 
     keep = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
     with ocp.CheckpointManager(options.checkpoints.resolve(), options=keep) as manager:
-        if done := manager.latest_step() or 0:
+        done = manager.latest_step() or 0
+        if done and (saved_sizes := manager.metadata(done).custom_metadata) != sizes:
+            raise ValueError(
+                f"{options.checkpoints} holds a run with {saved_sizes}, got {sizes}. "
+                "Pass those sizes, or another --checkpoints."
+            )
+        state = jax.jit(init, static_argnums=(0, 1))(net, batch)
+        progress = {"position": 0, "losses": []}
+        if done:
             # The new state gives the shardings, so the number of devices may have changed.
             wanted = ocp.args.Composite(
                 state=ocp.args.StandardRestore(state), progress=ocp.args.JsonRestore()
@@ -109,7 +116,7 @@ def train(options: argparse.Namespace) -> tuple[list[float], float]:
                 items = ocp.args.Composite(
                     state=ocp.args.StandardSave(state), progress=ocp.args.JsonSave(progress)
                 )
-                manager.save(step, args=items)
+                manager.save(step, args=items, custom_metadata=sizes)
 
     held_out = read(HELD_OUT, batch, 0, len(HELD_OUT) // batch)
     bits, _ = jax.jit(loss, static_argnums=0)(net, state.params, None, held_out)

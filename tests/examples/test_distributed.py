@@ -99,8 +99,13 @@ def test_two_processes_match_one_and_resume_exactly(runs, tmp_path):
     assert (unbroken / "loss.png").stat().st_size
 
     options = argparse.Namespace(**SIZES, steps=steps, checkpoints=tmp_path, process_id=0)
+    train = runpy.run_path(str(SCRIPT))["train"]
     with jax.set_mesh(jax.make_mesh((1,), ("data",), devices=jax.devices()[:1])):
-        alone, held_out = runpy.run_path(str(SCRIPT))["train"](options)
+        alone, held_out = train(options)
     assert len(alone) == steps and held_out < alone[0] - 1
     # Two devices add the rows' gradients in another order than one does.
     np.testing.assert_allclose(losses(unbroken, steps), alone, rtol=1e-4)
+
+    options.width = 8
+    with pytest.raises(ValueError, match=r"holds a run with .*'width': 16.*got .*'width': 8"):
+        train(options)
