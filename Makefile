@@ -6,10 +6,12 @@ NATIVE := $(shell find jaxrnn -name '*.h' -o -name '*.cc' -o -name '*.cu*' -o -n
 .PHONY: demo test test-peers lint docs bench bench-gpu
 .SECONDARY:
 
-demo: .venv/examples.installed
+demo: .venv/demo.installed
 	$(BIN)/python examples/speaker_id.py
 
+# gymnax's own requirements would hold JAX back.
 test: .venv/test.installed
+	$(BIN)/pip install --quiet --no-deps 'gymnax>=1.1'
 	$(BIN)/pytest -n auto --ignore=tests/peers
 
 # Needs the program espeak-ng, which speaks the test audio. Of the two pretrained models' packages

@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=names, default=names)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--off-grid", action="store_true", help="use awkward sizes")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--chart", type=Path, help="where to save the chart")
     options = parser.parse_args()
     cases = [c for c in (OFF_GRID if options.off_grid else GRID) if c.name in options.cases]

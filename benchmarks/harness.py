@@ -17,7 +17,7 @@ from contenders import Runner
 Builder = Callable[[Case, str, str], Runner | None]
 
 
-def seconds_per_call(call: Callable[[], Any], budget: float = 0.08) -> float:
+def seconds_per_call(call: Callable[[], Any], budget: float = 0.03) -> float:
     """The median of the calls that fit in ``budget``, after one to warm the caches."""
     call()
     times, end = [], time.perf_counter() + budget
@@ -29,9 +29,9 @@ def seconds_per_call(call: Callable[[], Any], budget: float = 0.08) -> float:
 
 
 def alternate(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """Each timer's median over rounds, so that drift in the machine meets all alike."""
+    """Each timer's best round. Taking turns lets drift in the machine meet all alike."""
     results = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
-    return {name: statistics.median(one[name] for one in results) for name in timers}
+    return {name: min(one[name] for one in results) for name in timers}
 
 
 def geometric_mean(values: Iterable[float]) -> float:

@@ -80,7 +80,7 @@ def main() -> None:
     """Prints a Markdown table of ratios."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--off-grid", action="store_true", help="use awkward sizes")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--first", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     cases = {case.name: case for case in (OFF_GRID if options.off_grid else GRID)}

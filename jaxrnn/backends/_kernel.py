@@ -16,7 +16,7 @@ from jaxtyping import Array, PyTree
 
 from jaxrnn.backends._layer import Backend, Direction, Layer, Operands, Outcome
 from jaxrnn.backends._primitive import bind_kernel
-from jaxrnn.backends._varying import vary_alike
+from jaxrnn.backends._varying import mesh_axes, vary_alike
 from jaxrnn.backends.xla._loop import move_axis
 from jaxrnn.cells import Cell, GRUCell, LSTMCell, SimpleCell
 from jaxrnn.cells._activations import standard_name
@@ -108,8 +108,8 @@ class Kernel(Backend):
             ),
         )
         local = functools.partial(self._run_local, layer)
-        mesh = jax.sharding.get_abstract_mesh()
-        if not mesh.explicit_axes:
+        axes = mesh_axes(jax.typeof(operands.xs).sharding.spec)
+        if not axes:
             return local(operands)
         # Rows are independent, so each device runs the kernel on its own.
         specs = jax.tree.map(lambda v: jax.typeof(v).sharding.spec, operands)
@@ -119,8 +119,7 @@ class Kernel(Backend):
             lambda operands: local(vary_alike(operands)),
             in_specs=(specs,),
             out_specs=results * len(layer.reverse),
-            # Naming no axes means all that an enclosing vmap has not taken.
-            axis_names=frozenset(mesh.explicit_axes if mesh.auto_axes or mesh.manual_axes else ()),
+            axis_names=axes,
         )(operands)
 
     def _run_local(self, layer: Layer, operands: Operands) -> tuple[Outcome, ...]:

@@ -33,6 +33,7 @@ from jaxtyping import Array
 from jaxrnn.backends import xla
 from jaxrnn.backends._derivatives import restrict, scatter, select
 from jaxrnn.backends._layer import Layer, Operands, Outcome
+from jaxrnn.backends._varying import mesh_axes, vary_alike
 
 Flags = tuple[bool, ...]
 
@@ -183,8 +184,10 @@ def _on_kernel(*arguments: Array, call: _Call) -> list[Array]:
 
 
 def _lower(context: Any, *arguments: Any, call: _Call, platform: str | None) -> Any:
-    # A custom call cannot be partitioned. Inside shard_map the context counts no devices.
-    partitioned = getattr(context.module_context.axis_context, "num_devices", 1) > 1
+    # A custom call cannot be partitioned. Inside shard_map the context counts no devices, and on
+    # an Explicit mesh whatever is sharded has been put inside one.
+    devices = getattr(context.module_context.axis_context, "num_devices", 1)
+    partitioned = devices > 1 and not context.avals_in[0].sharding.mesh.explicit_axes
     if platform != call.kernel.platform:
         function = functools.partial(
             _on_scan, scan=xla.Scan() if platform == "cpu" else xla.ACCELERATOR
@@ -261,7 +264,13 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
 
 def _batch(arguments: Sequence[Array], axes: Sequence[Any], *, call: _Call) -> tuple[Any, Any]:
     size = next(v.shape[axis] for v, axis in zip(arguments, axes, strict=True) if axis is not None)
-    weights = weight_flags(call.structure.unflatten(range(call.structure.num_leaves)))
+    mapped = [(jax.typeof(v).sharding, a) for v, a in zip(arguments, axes, strict=True)]
+    for sharding, axis in mapped:
+        if axis is not None and (names := mesh_axes([sharding.spec[axis]])):
+            return _batch_on_devices(
+                arguments, axes, call, sharding.mesh, sharding.spec[axis], names
+            )
+    weights = _weight_flags(call.structure.unflatten(range(call.structure.num_leaves)))
     moving = select(weights, call.inputs) if call.inputs else []
     flags = weights + ([False] * call.saved + moving if call.kind == "tangent" else [])
     # More rows do not do if the weights differ, or if each needs a gradient of its own.
@@ -280,7 +289,30 @@ def _batch(arguments: Sequence[Array], axes: Sequence[Any], *, call: _Call) -> t
     return results, [at] * len(results)
 
 
-def weight_flags(operands: Operands) -> list[bool]:
+def _batch_on_devices(
+    arguments: Sequence[Array],
+    axes: Sequence[Any],
+    call: _Call,
+    mesh: Any,
+    entry: Any,
+    names: frozenset[str],
+) -> tuple[Any, Any]:
+    """Where an Explicit mesh shards the mapped axis, each device maps over its own part."""
+
+    def local(*arguments: Array) -> list[Array]:
+        return jax.vmap(functools.partial(layer_p.bind, call=call), tuple(axes))(
+            *vary_alike(arguments)
+        )
+
+    specs = tuple(jax.P() if axis is None else jax.P(*[None] * axis, entry) for axis in axes)
+    with jax.sharding.use_abstract_mesh(mesh):
+        results = jax.shard_map(local, in_specs=specs, out_specs=jax.P(entry), axis_names=names)(
+            *map(jax.sharding.reshard, arguments, specs)
+        )
+    return results, [0] * len(results)
+
+
+def _weight_flags(operands: Operands) -> list[bool]:
     """Marks the leaves that are parameters."""
     marked = jax.tree.map(lambda _: False, operands)
     directions = [d._replace(params=dict.fromkeys(d.params, True)) for d in marked.directions]

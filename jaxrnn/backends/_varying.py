@@ -1,4 +1,7 @@
-"""Inside ``shard_map``, gives a call's arrays the same varying axes."""
+"""What a call needs to run under ``shard_map``."""
+
+from collections.abc import Iterable
+from typing import Any
 
 import jax
 from jaxtyping import PyTree
@@ -21,3 +24,8 @@ def vary_alike(tree: PyTree) -> PyTree:
         return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
 
     return jax.tree.map(vary, tree)
+
+
+def mesh_axes(spec: Iterable[Any]) -> frozenset[str]:
+    """The mesh axes that the entries of a partition spec name."""
+    return frozenset(jax.tree.leaves(list(spec)))

@@ -37,7 +37,8 @@ class Buffers {
 
   const ffi::AnyBuffer& peek(std::string_view name, std::size_t rank) {
     const Entry* entry = lookup(name);
-    if (!entry || entry->buffer.dimensions().size() != rank) fail(name, "is missing or has the wrong rank");
+    if (!entry || entry->buffer.dimensions().size() != rank)
+      fail(name, "is missing or has the wrong rank");
     return entry->buffer;
   }
 

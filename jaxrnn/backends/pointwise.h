@@ -5,7 +5,7 @@
 // the new h. The time loop owns the products and the memory, and hands a cell an `io` for one unit
 // (or one vector of units), whose values have the type `Io::Value`:
 //
-//   both ways   sigmoid(v), tanh(v)
+//   both ways   sigmoid(v), tanh(v); for a simple cell also relu(v), if_positive(test, v)
 //               h()                 h as it entered the step
 //               vector(k)           row k of the per-unit parameters
 //               emit(v)             this stage's output (backward: stage 0 of two re-emits it)
@@ -30,7 +30,7 @@
 namespace jaxrnn {
 
 struct Stage {
-  int first_block;     // the gate blocks of `recurrent_kernel` that the stage multiplies by
+  int first_block;  // the gate blocks of `recurrent_kernel` that the stage multiplies by
   int blocks;
   bool own_cotangent;  // otherwise the product's cotangent is that of the same blocks of the input
   bool projects;       // multiplies by `projection_kernel` instead
@@ -46,15 +46,23 @@ struct CellShape {
 };
 
 template <class V>
-JAXRNN_INLINE V sigmoid_slope(V y) { return y - y * y; }
+JAXRNN_INLINE V sigmoid_slope(V y) {
+  return y - y * y;
+}
 
 template <class V>
-JAXRNN_INLINE V tanh_slope(V y) { return 1 - y * y; }
+JAXRNN_INLINE V tanh_slope(V y) {
+  return 1 - y * y;
+}
 
 template <bool kPeephole, bool kProjection>
 struct Lstm {
-  static constexpr CellShape kShape{
-      4, 5, kPeephole ? 3 : 0, true, kProjection ? 2 : 1, {{0, 4, false, false}, {0, 1, true, true}}};
+  static constexpr CellShape kShape{4,
+                                    5,
+                                    kPeephole ? 3 : 0,
+                                    true,
+                                    kProjection ? 2 : 1,
+                                    {{0, 4, false, false}, {0, 1, true, true}}};
 
   template <int kStage, class Io>
   static JAXRNN_INLINE void forward(Io& io) {
@@ -171,7 +179,7 @@ struct Simple {
     using V = typename Io::Value;
     V z = io.input(0) + io.product(0), h;
     if constexpr (kRelu) {
-      h = z < 0 ? V{} : z;  // written so that a NaN passes
+      h = io.relu(z);
     } else {
       h = io.tanh(z);
     }
@@ -184,7 +192,7 @@ struct Simple {
     using V = typename Io::Value;
     V d = io.d_output(), h = io.saved(0);
     if constexpr (kRelu) {
-      io.set_d_input(0, h > 0 ? d : V{});
+      io.set_d_input(0, io.if_positive(h, d));
     } else {
       io.set_d_input(0, d * tanh_slope(h));
     }

@@ -29,12 +29,7 @@ from jaxrnn.recurrence._layer import Pass, run_layer
 from jaxrnn.recurrence._merge import MERGES, merge_directions
 from jaxrnn.recurrence._regularisers import Regularisers, check_rate, layer_keys
 from jaxrnn.recurrence._stack_init import check_readable, init_cell, layer_inputs
-from jaxrnn.recurrence._wavefront import (
-    NoWavefrontError,
-    check_call,
-    prefers_wavefront,
-    run_wavefront,
-)
+from jaxrnn.recurrence._wavefront import NoWavefrontError, check_call, run_wavefront
 from jaxrnn.sequence._steps import check_flags
 
 Flags = ArrayLike | list[Any] | None
@@ -278,17 +273,10 @@ def _apply(
 ) -> tuple[tuple[PyTree, ...], PyTree]:
     layers = _passes(net, params, initial_carry, reset_carry)
     call = (net._regularisers, xs, steps, settings, context, key)
-    wanted = net.wavefront
-    if wanted is None:
-        wanted = not net.bidirectional and prefers_wavefront(net.cell, net.num_layers, settings)
-    if wanted:
-        try:
-            check_call(settings, key)
-            if net.num_layers > 1 and settings.time:
-                return run_wavefront([one for (one,) in layers], *call)
-        except NoWavefrontError:
-            if net.wavefront:
-                raise
+    if net.wavefront:  # None goes layer by layer, which has been the faster wherever measured
+        check_call(settings, key)
+        if net.num_layers > 1 and settings.time:
+            return run_wavefront([one for (one,) in layers], *call)
     return _layer_by_layer(layers, net.merge, *call)
 
 

@@ -30,15 +30,6 @@ from jaxrnn.recurrence._sharding import follow_batch, mesh_of
 from jaxrnn.recurrence._stack_init import check_readable
 
 
-def prefers_wavefront(cell: Cell, num_layers: int, settings: Settings) -> bool:
-    """Whether ``wavefront=None`` takes this schedule for a call that it can run.
-
-    Idle layers are fed padding even when the batch has none, and a user's cell may not be ready
-    for that, so only built-in cells should be chosen.
-    """
-    return False
-
-
 class NoWavefrontError(ValueError):
     """The call is sound, but only layer by layer."""
 

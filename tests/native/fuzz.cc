@@ -62,7 +62,10 @@ class Trial {
   Index pick(Index low, Index high) { return low + random_() % (high - low + 1); }
   Index size(Index usual, Index rare) { return pick(1, pick(0, 15) ? usual : rare); }
   double uniform() { return random_() / 2147483648.0 - 1; }
-  static double read(Stored<T> array, Index at) { T value; return array.read(at, 1, &value), value; }
+  static double read(Stored<T> array, Index at) {
+    T value;
+    return array.read(at, 1, &value), value;
+  }
 
   Index place(Index row, Index t) const {
     const Index member = row / p_.batch, b = row % p_.batch;
@@ -74,8 +77,14 @@ class Trial {
   }
 
   void draw_sizes() {
-    const char* names[] = {"lstm", "lstm_peephole", "lstm_projection", "lstm_peephole_projection",
-                           "gru_reset_after", "gru_reset_before", "tanh", "relu"};
+    const char* names[] = {"lstm",
+                           "lstm_peephole",
+                           "lstm_projection",
+                           "lstm_peephole_projection",
+                           "gru_reset_after",
+                           "gru_reset_before",
+                           "tanh",
+                           "relu"};
     name_ = names[pick(0, 7)];
     p_.cell = find_cell<T>(name_);
     p_.members = size(1, 3), p_.batch = size(7, 80), p_.time = size(5, 40);
@@ -95,7 +104,8 @@ class Trial {
   Array* blank(Index count, Storage storage, bool present, bool partnered) {
     const Index bytes = count * (storage == Storage::kFull ? sizeof(T) : 2);
     return &arrays_.emplace_back(Array{storage, std::vector<char>(bytes * present, -1),
-                                       std::vector<char>(bytes * partnered, -1), oracle::Vector(count)});
+                                       std::vector<char>(bytes * partnered, -1),
+                                       oracle::Vector(count)});
   }
 
   void fill(Stored<T> array, Index count, double scale) {
@@ -107,17 +117,20 @@ class Trial {
   Array* array(Index count, double scale, Storage storage, bool differentiated) {
     Array* a = blank(count, storage, true, differentiated);
     fill(a->stored(), count, scale);
-    for (Index i = 0; i < count; ++i) a->exact[i] = {read(a->stored(), i), differentiated * kTiny * uniform()};
+    for (Index i = 0; i < count; ++i)
+      a->exact[i] = {read(a->stored(), i), differentiated * kTiny * uniform()};
     return a;
   }
 
   void draw(Side& s) {
     Direction<T>&f = s.forward, &b = s.backward;
-    const auto input = [&](const std::string& name, Index count, Index fan_in, T*& value, T*& gradient) {
+    const auto input = [&](const std::string& name, Index count, Index fan_in, T*& value,
+                           T*& gradient) {
       Array* a = s.in[name] = array(count, 1 / std::sqrt(fan_in), Storage::kFull, pick(0, 3));
       value = a->data(), gradient = a->other_data();
     };
-    const auto weight = [&](const std::string& name, Index rows, Index columns, T* Weights<T>::*field) {
+    const auto weight = [&](const std::string& name, Index rows, Index columns,
+                            T* Weights<T>::* field) {
       input(name, p_.members * rows * columns, rows, f.weights.*field, b.d_weights.*field);
     };
     const auto output = [&](const std::string& name, Index count, Storage storage) {
@@ -128,7 +141,8 @@ class Trial {
     weight("input_kernel", p_.inputs, p_.gates(), &Weights<T>::input_kernel);
     weight("recurrent_kernel", p_.outputs, p_.gates(), &Weights<T>::recurrent_kernel);
     if (pick(0, 3)) weight("bias", 1, p_.gates(), &Weights<T>::bias);
-    if (p_.cell->vectors && pick(0, 7)) weight("vectors", p_.cell->vectors, p_.units, &Weights<T>::vectors);
+    if (p_.cell->vectors && pick(0, 7))
+      weight("vectors", p_.cell->vectors, p_.units, &Weights<T>::vectors);
     if (projects()) weight("projection", p_.units, p_.outputs, &Weights<T>::projection_kernel);
     s.resets.resize(pick(0, 1) * steps_);
     for (char& flag : s.resets) flag = pick(0, 3) == 0;
@@ -137,9 +151,10 @@ class Trial {
       const auto field = part == "h" ? &State<T>::h : &State<T>::c;
       const Index width = part == "h" ? p_.outputs : p_.units;
       input("initial." + part, rows_ * width, 1, f.initial.*field, b.initial.*field);
-      if (!s.resets.empty()) input("reset." + part, rows_ * width, 1, f.reset.*field, b.reset.*field);
-      Array *final = output("final." + part, rows_ * width, Storage::kFull);
-      Array *every = output("every." + part, steps_ * width, Storage::kFull);
+      if (!s.resets.empty())
+        input("reset." + part, rows_ * width, 1, f.reset.*field, b.reset.*field);
+      Array* final = output("final." + part, rows_ * width, Storage::kFull);
+      Array* every = output("every." + part, steps_ * width, Storage::kFull);
       f.final.*field = final->data(), b.final.*field = final->other_data();
       f.every.*field = every->data(), b.every.*field = every->other_data();
     }
@@ -149,20 +164,24 @@ class Trial {
     b.d_xs = s.in["xs"]->other();
     s.saved.resize(steps_ * p_.saved_width(), NAN);
     b.weights = f.weights, f.saved = b.saved = s.saved.data(), f.reverse = b.reverse = pick(0, 1);
-    f.resets = b.resets = s.resets.empty() ? nullptr : reinterpret_cast<const bool*>(s.resets.data());
+    f.resets = b.resets =
+        s.resets.empty() ? nullptr : reinterpret_cast<const bool*>(s.resets.data());
   }
 
   // Helpers come at once, late or never, and the two passes divide the work differently.
   template <class Loop>
-  void run(std::vector<Side>& sides, Direction<T> Side::*pass) {
+  void run(std::vector<Side>& sides, Direction<T> Side::* pass) {
     p_.directions.clear();
     for (Side& side : sides) p_.directions.push_back(side.*pass);
     std::vector<std::thread> pool;
     std::vector<std::function<void()>> late;
     run_tasks<Loop>(p_, {int(size(6, 64)), int(pick(0, 4))}, [&](std::function<void()> work) {
-      if (const Index fate = pick(0, 9); fate == 0) work();
-      else if (fate < 5 && pool.size() < 3) pool.emplace_back(work);
-      else late.push_back(work);
+      if (const Index fate = pick(0, 9); fate == 0)
+        work();
+      else if (fate < 5 && pool.size() < 3)
+        pool.emplace_back(work);
+      else
+        late.push_back(work);
     });
     for (auto& thread : pool) thread.join();
     for (auto& work : late) work();
@@ -173,10 +192,12 @@ class Trial {
     double nearest = 1;
     for (Index row = 0; row < rows_; ++row) {
       oracle::Cell cell{name_, p_.units, {}};
-      for (auto& [name, a] : s.in) cell.weights[name] = &a->exact[a->exact.size() / p_.members * (row / p_.batch)];
+      for (auto& [name, a] : s.in)
+        cell.weights[name] = &a->exact[a->exact.size() / p_.members * (row / p_.batch)];
       const auto get = [&](const std::string& name, Index at, Index width) {
         if (!s.in.count(name)) return oracle::Vector();
-        return oracle::Vector(&s.in[name]->exact[at * width], &s.in[name]->exact[at * width] + width);
+        return oracle::Vector(&s.in[name]->exact[at * width],
+                              &s.in[name]->exact[at * width] + width);
       };
       const auto put = [&](const std::string& name, Index at, const oracle::Vector& v) {
         if (s.out.count(name)) std::copy(v.begin(), v.end(), &s.out[name]->exact[at * v.size()]);
@@ -185,7 +206,8 @@ class Trial {
       for (Index k = 0; k < p_.time; ++k) {
         const Index t = s.forward.reverse ? p_.time - 1 - k : k, at = place(row, t);
         if (!real(row, t)) continue;
-        if (!s.resets.empty() && s.resets[at]) c = get("reset.c", row, p_.units), h = get("reset.h", row, p_.outputs);
+        if (!s.resets.empty() && s.resets[at])
+          c = get("reset.c", row, p_.units), h = get("reset.h", row, p_.outputs);
         cell.step(get("xs", at, p_.inputs), c, h);
         if (projects()) h = cell.times(h, "projection", p_.outputs);
         put("ys", at, h), put("every.h", at, h), put("every.c", at, c);
@@ -200,7 +222,8 @@ class Trial {
     // The bounds of tests/suite.py.
     const double tolerance = storage_ == Storage::kBFloat16  ? 3.2e-2
                              : storage_ == Storage::kFloat16 ? 4e-3
-                                                             : sizeof(T) == 4 ? 1.2e-5 : 1e-13;
+                             : sizeof(T) == 4                ? 1.2e-5
+                                                             : 1e-13;
     const bool smooth = expect(s) > tolerance;
     double slope = 0, got = 0, norm = 0;
     for (auto& [name, a] : s.out) {
@@ -208,7 +231,8 @@ class Trial {
       for (Number value : a->exact) largest = std::max(largest, std::abs(value.real()));
       for (std::size_t i = 0; i < a->exact.size(); ++i) {
         if (a->other()) slope += read(a->other(), i) * a->exact[i].imag() / kTiny;
-        if (a->stored() && !(std::abs(read(a->stored(), i) - a->exact[i].real()) <= tolerance * largest)) {
+        if (a->stored() &&
+            !(std::abs(read(a->stored(), i) - a->exact[i].real()) <= tolerance * largest)) {
           return std::printf("%s of %s is wrong\n", name.c_str(), name_.c_str()), false;
         }
       }
@@ -219,7 +243,9 @@ class Trial {
         norm = std::hypot(norm, read(a->other(), i));
       }
     }
-    if (std::isfinite(got) && (!smooth || std::abs(got - slope) <= 3 * tolerance * std::max(1.0, norm))) return true;
+    if (std::isfinite(got) &&
+        (!smooth || std::abs(got - slope) <= 3 * tolerance * std::max(1.0, norm)))
+      return true;
     return std::printf("the slope of %s is %g, not %g\n", name_.c_str(), got, slope), false;
   }
 

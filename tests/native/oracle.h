@@ -51,8 +51,9 @@ struct Cell {
       for (long j = 0; j < n; ++j) reset[j] = logistic(a[j] + u[j]), gated[j] = reset[j] * h[j];
       const Vector before = times(gated, "recurrent_kernel", columns);
       for (long j = 0; j < n; ++j) {
-        const Number past = name == "gru_reset_before" ? before[2 * n + j]
-                                                       : reset[j] * (u[2 * n + j] + at("vectors", j));
+        const Number past = name == "gru_reset_before"
+                                ? before[2 * n + j]
+                                : reset[j] * (u[2 * n + j] + at("vectors", j));
         const Number candidate = std::tanh(a[2 * n + j] + past);
         h[j] = candidate + logistic(a[n + j] + u[n + j]) * (h[j] - candidate);
       }

@@ -90,11 +90,30 @@ def test_an_auto_mesh_that_shows_only_inside_the_program():
     assert "all-gather" not in step.as_text()
 
 
-def test_per_example_gradients_over_the_sharded_axis():
-    mesh, each = mesh_of("explicit"), jax.jit(jax.vmap(jax.grad(loss), (None, 0)))
+@needs_kernel
+@pytest.mark.parametrize("order", ["vmap_of_grad", "grad_of_vmap"])
+def test_vmap_over_the_sharded_axis(order):
+    def summed(function):
+        each = jax.vmap(function, (None, 0))
+        return lambda *a: jax.tree.map(lambda v: v.sum(0), each(*a))
+
+    mesh = mesh_of("explicit")
+    arguments = shard(mesh, PARAMS), shard(mesh, BATCH, "data")
     with jax.set_mesh(mesh):
-        gradients = each(shard(mesh, PARAMS), shard(mesh, BATCH, "data"))
-    assert_close(jax.tree.map(lambda v: np.sum(np.asarray(v), 0), gradients), on_one_device())
+        step = summed(jax.grad(loss)) if order == "vmap_of_grad" else jax.grad(summed(loss))
+        step = jax.jit(step).lower(*arguments).compile()
+    assert_close(step(*arguments), on_one_device())
+    assert "jaxrnn_cpu" in step.as_text() and "all-gather" not in step.as_text()
+
+
+@needs_kernel
+@pytest.mark.parametrize("spec", [(), ("data",), (("data", "model"),)])
+def test_a_mesh_with_an_axis_to_spare_keeps_the_kernel(spec):
+    mesh = jax.make_mesh((2, 2), ("data", "model"))
+    arguments = shard(mesh, PARAMS), shard(mesh, BATCH, *spec)
+    step = jax.jit(jax.grad(loss)).lower(*arguments).compile()
+    assert_close(step(*arguments), on_one_device())
+    assert "jaxrnn_cpu" in step.as_text() and "all-gather" not in step.as_text()
 
 
 def test_outside_jit_with_unsharded_weights_and_flags():

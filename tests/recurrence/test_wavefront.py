@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import jaxrnn
-from jaxrnn.recurrence import _stack
 from tests.recurrence.documented_cells import AttentionGRU
 from tests.suite import assert_close, random_like, random_params
 
@@ -178,8 +177,7 @@ def test_says_why_it_cannot_run():
         net.apply(random_params(net, 2), xs)
 
 
-def test_none_falls_back_where_true_would_raise(monkeypatch):
-    monkeypatch.setattr(_stack, "prefers_wavefront", lambda *_: True)
+def test_none_takes_what_true_would_refuse():
     net = jaxrnn.Stack(Noisy(1), num_layers=3)
     _, ys = jax.eval_shape(net.apply, random_params(net, 2), np.ones((2, 4, 2)))
     assert ys.shape == (2, 4, 5)

@@ -4,6 +4,8 @@ function(add_kernels name)
   add_library(cpu_${name} MODULE binding.cc)
   # Contraction gives fused multiply-adds. Nothing else that changes arithmetic is allowed.
   target_compile_options(cpu_${name} PRIVATE -ffp-contract=fast -fno-tree-vectorize -Wno-psabi ${ARGN})
+  # GCC would otherwise undo the interleaving of bundle.h.
+  target_compile_options(cpu_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
   target_link_libraries(cpu_${name} PRIVATE xla_ffi)
   install(TARGETS cpu_${name} DESTINATION jaxrnn/backends/lib)
 endfunction()

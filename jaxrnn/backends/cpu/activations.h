@@ -1,4 +1,4 @@
-// Sigmoid and tanh for vectors of float and double.
+// Sigmoid and tanh for bundles of float and double.
 //
 // Over all of float32 both are within 1.5e-7 of the true value. They reach their limits exactly,
 // at the infinities too, and pass NaN on. tanh goes through expm1, so it keeps its relative
@@ -7,7 +7,7 @@
 
 #include <array>
 
-#include "vector.h"
+#include "bundle.h"
 
 namespace jaxrnn {
 
@@ -40,11 +40,14 @@ struct Exponential<double> {
 constexpr double kLn2 = 0.693147180559945309417;
 
 // exp(kFactor x) = scale (1 + r series), where scale is a power of two.
-template <class T>
-struct Split { Vec<T> scale, r, series; };
+template <class V>
+struct Split {
+  V scale, r, series;
+};
 
-template <class T, int kFactor>
-JAXRNN_INLINE Split<T> split_exp(Vec<T> x, T low, T high) {
+template <int kFactor, class T, int kCount>
+JAXRNN_INLINE auto split_exp(const Bundle<T, kCount>& given, double low, double high) {
+  using V = Bundle<T, kCount>;
   using E = Exponential<T>;
   using Bits = typename E::Bits;
   static constexpr auto kScaled = [] {
@@ -56,28 +59,31 @@ JAXRNN_INLINE Split<T> split_exp(Vec<T> x, T low, T high) {
   // Adding this rounds to an integer, and leaves the biased exponent in the low bits.
   constexpr T kRounder = T(Bits{3} << (E::kMantissa - 1)) + E::kBias;
 
-  x = clamp<T>(x, low, high);
-  Vec<T> rounded = x * T(kFactor / kLn2) + kRounder;
-  Vec<T> r = x - (rounded - kRounder) * T(kLn2 / kFactor);
-  Vec<T> series = splat(kScaled.back());
+  V x = V::of([&](int i) JAXRNN_LAMBDA { return clamp<T>(given[i], low, high); });
+  V rounded = x * T(kFactor / kLn2) + kRounder;
+  V r = x - (rounded - kRounder) * T(kLn2 / kFactor);
+  V scale = V::of([&](int i) JAXRNN_LAMBDA {
+    return bit_cast<Vec<T>>(bit_cast<Vec<Bits>>(rounded[i]) << E::kMantissa);
+  });
+  V series = kScaled.back();
 #pragma GCC unroll 16
   for (int i = kScaled.size() - 2; i >= 0; --i) series = series * r + kScaled[i];
-  return {bit_cast<Vec<T>>(bit_cast<Vec<Bits>>(rounded) << E::kMantissa), r, series};
+  return Split<V>{scale, r, series};
 }
 
-template <class T>
-JAXRNN_INLINE Vec<T> sigmoid(Vec<T> x) {
+template <class T, int kCount>
+JAXRNN_INLINE Bundle<T, kCount> sigmoid(const Bundle<T, kCount>& x) {
   constexpr int kBias = Exponential<T>::kBias;
   // At the lower bound the scale is infinite, and so the result is zero.
-  auto [scale, r, series] = split_exp<T, -1>(x, -(kBias + 1) * kLn2, (kBias - 1) * kLn2);
-  return 1 / (scale * (series * r + 1) + 1);
+  auto e = split_exp<-1>(x, -(kBias + 1) * kLn2, (kBias - 1) * kLn2);
+  return 1 / (e.scale * (e.series * e.r + 1) + 1);
 }
 
-template <class T>
-JAXRNN_INLINE Vec<T> tanh(Vec<T> x) {
+template <class T, int kCount>
+JAXRNN_INLINE Bundle<T, kCount> tanh(const Bundle<T, kCount>& x) {
   constexpr T kLimit = Exponential<T>::kTanhIsOne;
-  auto [scale, r, series] = split_exp<T, 2>(x, -kLimit, kLimit);
-  Vec<T> expm1 = (scale * r) * series + (scale - 1);
+  auto e = split_exp<2>(x, -kLimit, kLimit);
+  auto expm1 = (e.scale * e.r) * e.series + (e.scale - 1);
   return expm1 / (expm1 + 2);
 }
 

@@ -10,7 +10,8 @@ namespace jaxrnn {
 template <class T>
 class Backward {
  public:
-  Backward(const Problem<T>& p, const Plan& plan, Carver& carver) : p_(p), plan_(plan), cell_(*p.cell) {
+  Backward(const Problem<T>& p, const Plan& plan, Carver& carver)
+      : p_(p), plan_(plan), cell_(*p.cell) {
     const Index block = plan.block_rows, chunk = plan.chunk_rows;
     const Index widest = std::max({p.gates(), p.outputs, p.inputs});
     d_input_ = carver.rows<T>(chunk, p.gates());
@@ -30,7 +31,8 @@ class Backward {
       s.multiplier = Multiplier<T>(carver, p.xs.storage, chunk, widest, widest);
       s.input_kernel = s.multiplier.reserve(carver, p.gates(), s.inputs.size);
       for (int stage = 0; stage < cell_.stages; ++stage) {
-        s.matrices[stage] = s.multiplier.reserve(carver, p.stage_width(stage), operand_range(s, stage).size);
+        s.matrices[stage] =
+            s.multiplier.reserve(carver, p.stage_width(stage), operand_range(s, stage).size);
       }
       s.cursors = Cursors(carver, block);
       s.steps = carver.take<Index>(chunk);
@@ -55,8 +57,9 @@ class Backward {
                                    p_.gates(), s.inputs, s.input_kernel);
     }
     for (int stage = 0; stage < cell_.stages; ++stage) {
-      s.multiplier.pack_transposed(p_.matrix(d.weights, task.member, stage), p_.matrix_stride(stage),
-                                   operand_range(s, stage), s.matrices[stage]);
+      s.multiplier.pack_transposed(p_.matrix(d.weights, task.member, stage),
+                                   p_.matrix_stride(stage), operand_range(s, stage),
+                                   s.matrices[stage]);
     }
     std::fill_n(s.ones, plan_.chunk_rows, T{1});
     s.has_sums = false;
@@ -112,8 +115,8 @@ class Backward {
     Multiplier<T> multiplier;
     Right<T> input_kernel, matrices[2];  // transposed
     Cursors cursors;
-    Index* steps;  // [chunk] where each of the chunk's rows lies in xs
-    T* ones;       // [chunk]
+    Index* steps;                // [chunk] where each of the chunk's rows lies in xs
+    T* ones;                     // [chunk]
     Rows<T> d_h, d_c, d_middle;  // [block]
     Rows<T> d_xs;                // [chunk]
     Range columns[kMostGradients];
@@ -142,15 +145,21 @@ class Backward {
   Gradient gradient(const Task& task, const Slice& s, int which) const {
     const Weights<T>& to = p_.directions[task.direction].d_weights;
     const auto whole = [&](Left<T> left, Index height, Rows<T> right, Index width, T* all) {
-      return Gradient{left, height, right, 0, width, all ? all + task.member * height * width : all, width};
+      return Gradient{left, height, right, 0, width, all ? all + task.member * height * width : all,
+                      width};
     };
     const Left<T> ones{s.ones, 0, 1};
-    if (which == 0) return whole(Left<T>::transposed(xs_), p_.inputs, d_input_, p_.gates(), to.input_kernel);
+    if (which == 0)
+      return whole(Left<T>::transposed(xs_), p_.inputs, d_input_, p_.gates(), to.input_kernel);
     if (which == 1) return whole(ones, 1, d_input_, p_.gates(), to.bias);
     if (which == 2) return whole(ones, 1, d_vectors_, cell_.vectors * p_.units, to.vectors);
     const int stage = which - 3;
-    return {Left<T>::transposed(operands_[stage]), p_.operand_width(stage), d_products_[stage],
-            first_column_[stage], p_.stage_width(stage), p_.matrix(to, task.member, stage),
+    return {Left<T>::transposed(operands_[stage]),
+            p_.operand_width(stage),
+            d_products_[stage],
+            first_column_[stage],
+            p_.stage_width(stage),
+            p_.matrix(to, task.member, stage),
             p_.matrix_stride(stage)};
   }
 
@@ -185,7 +194,8 @@ class Backward {
     const Range own = cell_.stage[stage].projects ? s.outputs : s.units;
     const Storage storage = p_.xs.storage;
     Row<T> row{own.size, p_.units};
-    if (d.weights.vectors) row.vectors = d.weights.vectors + task.member * cell_.vectors * p_.units + s.units.begin;
+    if (d.weights.vectors)
+      row.vectors = d.weights.vectors + task.member * cell_.vectors * p_.units + s.units.begin;
     for (Index r = 0, i = offset; r < active; ++r, ++i) {
       T* saved = d.saved + (block.sequences[r].row * p_.time + k) * p_.saved_width();
       row.h = saved + s.outputs.begin;
@@ -222,7 +232,8 @@ class Backward {
     for (Index r = 0; d.resets && r < active; ++r) {
       if (!d.resets[s.steps[offset + r]]) continue;
       for_state(s, r, [&](T* cotangent, Range own, Index width, auto part) {
-        if (d.reset.*part) add(cotangent, own.size, d.reset.*part + block.sequences[r].row * width + own.begin);
+        if (d.reset.*part)
+          add(cotangent, own.size, d.reset.*part + block.sequences[r].row * width + own.begin);
         clear(cotangent, own.size);
       });
     }
@@ -234,21 +245,23 @@ class Backward {
       const Gradient g = gradient(task, s, which);
       if (!g.result) continue;
       const Range columns{g.first_column + s.columns[which].begin, s.columns[which].size};
-      s.multiplier.multiply(g.left, g.height, s.multiplier.borrow(g.right, rows, columns), s.sums[which],
-                            s.has_sums ? s.sums[which] : Rows<T>{});
+      s.multiplier.multiply(g.left, g.height, s.multiplier.borrow(g.right, rows, columns),
+                            s.sums[which], s.has_sums ? s.sums[which] : Rows<T>{});
     }
     s.has_sums = true;
 
     const Stored<T> d_xs = p_.directions[task.direction].d_xs;
     if (!d_xs) return;
     s.multiplier.multiply(Left<T>::by_rows(d_input_), rows, s.input_kernel, s.d_xs);
-    for (Index i = 0; i < rows; ++i) d_xs.write(s.steps[i] * p_.inputs + s.inputs.begin, s.inputs.size, s.d_xs[i]);
+    for (Index i = 0; i < rows; ++i)
+      d_xs.write(s.steps[i] * p_.inputs + s.inputs.begin, s.inputs.size, s.d_xs[i]);
   }
 
   void leave(const Direction<T>& d, Block block, Slice& s) {
     for (Index r = 0; r < block.count; ++r) {
       for_state(s, r, [&](T* cotangent, Range own, Index width, auto part) {
-        if (d.initial.*part) copy(cotangent, own.size, d.initial.*part + block.sequences[r].row * width + own.begin);
+        if (d.initial.*part)
+          copy(cotangent, own.size, d.initial.*part + block.sequences[r].row * width + own.begin);
       });
     }
   }

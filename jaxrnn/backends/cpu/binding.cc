@@ -27,19 +27,23 @@ class Reader {
     p_.cell = find_cell<T>(options_.cell);
     if (!p_.cell) Buffers::fail(options_.cell, "is not a cell");
     const ffi::AnyBuffer& xs = buffers_.peek("xs", 4);
-    const auto shape = xs.dimensions(), kernel = buffers_.peek("0.recurrent_kernel", 3).dimensions();
+    const auto shape = xs.dimensions(),
+               kernel = buffers_.peek("0.recurrent_kernel", 3).dimensions();
     p_.time_major = options_.time_major;
     p_.members = shape[0], p_.inputs = shape[3];
     p_.batch = shape[p_.time_major ? 2 : 1], p_.time = shape[p_.time_major ? 1 : 2];
     p_.units = kernel[2] / p_.cell->blocks;
     p_.outputs = projects() ? kernel[1] : p_.units;
-    if (xs.element_count() == 0 || p_.units == 0 || p_.outputs == 0) Buffers::fail("xs or a weight", "is empty");
+    if (xs.element_count() == 0 || p_.units == 0 || p_.outputs == 0)
+      Buffers::fail("xs or a weight", "is empty");
 
     stored_ = xs.element_type();
-    if (stored_ != kType<T> && stored_ != ffi::BF16 && stored_ != ffi::F16) Buffers::fail("xs", "is not floating");
+    if (stored_ != kType<T> && stored_ != ffi::BF16 && stored_ != ffi::F16)
+      Buffers::fail("xs", "is not floating");
     steps_ = {shape[0], shape[1], shape[2]};
     p_.xs = stored("xs", Buffers::kRead, p_.inputs);
-    p_.lengths = buffers_.take<std::int32_t>("lengths", Buffers::kReadIfGiven, ffi::S32, {p_.members, p_.batch});
+    p_.lengths = buffers_.take<std::int32_t>("lengths", Buffers::kReadIfGiven, ffi::S32,
+                                             {p_.members, p_.batch});
     p_.mask = buffers_.take<bool>("mask", Buffers::kReadIfGiven, ffi::PRED, steps_);
     for (std::int32_t reverse : options_.reverse) {
       p_.directions.push_back(direction(std::to_string(p_.directions.size()) + ".", reverse));
@@ -66,7 +70,8 @@ class Reader {
   }
 
   State<T> state(const std::string& name, Use use, const Dimensions& leading) {
-    return {p_.cell->has_c ? buffers_.take<T>(name + ".c", use, kType<T>, with(leading, p_.units)) : nullptr,
+    return {p_.cell->has_c ? buffers_.take<T>(name + ".c", use, kType<T>, with(leading, p_.units))
+                           : nullptr,
             buffers_.take<T>(name + ".h", use, kType<T>, with(leading, p_.outputs))};
   }
 
@@ -81,12 +86,14 @@ class Reader {
     w.bias = take("bias", optional, {members, p_.gates()});
     if (p_.cell->vectors == 1) w.vectors = take("candidate_bias", optional, {members, p_.units});
     if (p_.cell->vectors == 3) w.vectors = take("peephole", needed, {members, 3, p_.units});
-    if (projects()) w.projection_kernel = take("projection_kernel", needed, {members, p_.units, p_.outputs});
+    if (projects())
+      w.projection_kernel = take("projection_kernel", needed, {members, p_.units, p_.outputs});
     return w;
   }
 
   Direction<T> direction(const std::string& prefix, bool reverse) {
-    constexpr Use kRead = Buffers::kRead, kOptional = Buffers::kReadIfGiven, kWrite = Buffers::kWriteIfGiven;
+    constexpr Use kRead = Buffers::kRead, kOptional = Buffers::kReadIfGiven,
+                  kWrite = Buffers::kWriteIfGiven;
     const bool backward = options_.backward;
     const std::string flow = backward ? prefix + "d_" : prefix;
     const Dimensions rows{p_.members, p_.batch};
@@ -94,7 +101,8 @@ class Reader {
     d.reverse = reverse;
     d.weights = weights(prefix, kRead, kOptional);
     d.resets = buffers_.take<bool>(prefix + "resets", kOptional, ffi::PRED, steps_);
-    d.saved = buffers_.take<T>(prefix + "saved", backward ? kRead : kWrite, sizeof(T) == 4 ? ffi::U32 : ffi::U64,
+    d.saved = buffers_.take<T>(prefix + "saved", backward ? kRead : kWrite,
+                               sizeof(T) == 4 ? ffi::U32 : ffi::U64,
                                {p_.members, p_.batch, p_.time, p_.saved_width()});
     d.initial = state(flow + "initial", backward ? kWrite : kRead, rows);
     if (d.resets) d.reset = state(flow + "reset", backward ? kWrite : kRead, rows);
@@ -127,8 +135,9 @@ void run(Buffers& buffers, const Options& options, Threads threads, const Schedu
 
 // `workers` and `slices` are 0 but in tests, which set the division of the work with them.
 ffi::Error call(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
-                std::string_view names, std::string_view cell, ffi::Span<const std::int32_t> reverse,
-                bool backward, bool time_major, std::int64_t workers, std::int64_t slices) {
+                std::string_view names, std::string_view cell,
+                ffi::Span<const std::int32_t> reverse, bool backward, bool time_major,
+                std::int64_t workers, std::int64_t slices) {
   try {
     Buffers buffers(names, arguments, results);
     for (std::size_t i = 0; i < results.size(); ++i) {

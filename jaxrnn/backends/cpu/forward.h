@@ -9,7 +9,8 @@ namespace jaxrnn {
 template <class T>
 class Forward {
  public:
-  Forward(const Problem<T>& p, const Plan& plan, Carver& carver) : p_(p), plan_(plan), cell_(*p.cell) {
+  Forward(const Problem<T>& p, const Plan& plan, Carver& carver)
+      : p_(p), plan_(plan), cell_(*p.cell) {
     for (Rows<T>& h : h_) h = carver.rows<T>(plan.block_rows, p.outputs);
     middle_ = carver.rows<T>(cell_.stages > 1 ? plan.block_rows : 0, p.units);
     for (int index = 0; index < plan.slices; ++index) {
@@ -84,14 +85,17 @@ class Forward {
     Rows<T> c;                     // [block]
   };
 
-  Range range(const Slice& s, int stage) const { return cell_.stage[stage].projects ? s.outputs : s.units; }
+  Range range(const Slice& s, int stage) const {
+    return cell_.stage[stage].projects ? s.outputs : s.units;
+  }
 
   void enter(const Direction<T>& d, Block block, int slice) {
     Slice& s = slices_[slice];
     s.cursors.start(p_, block, d.reverse);
     for (Index r = 0; r < block.count; ++r) {
       const Index row = block.sequences[r].row;
-      copy(d.initial.h + row * p_.outputs + s.outputs.begin, s.outputs.size, h_[0][r] + s.outputs.begin);
+      copy(d.initial.h + row * p_.outputs + s.outputs.begin, s.outputs.size,
+           h_[0][r] + s.outputs.begin);
       if (cell_.has_c) copy(d.initial.c + row * p_.units + s.units.begin, s.units.size, s.c[r]);
     }
     zero_skipped(p_, block, slice, plan_.slices, d.ys, p_.outputs);
@@ -112,7 +116,8 @@ class Forward {
   }
 
   // One stage of step k, whose rows start at `offset` in the chunk.
-  void step(const Task& task, Block block, Slice& s, int stage, Index k, Index offset, Index active) {
+  void step(const Task& task, Block block, Slice& s, int stage, Index k, Index offset,
+            Index active) {
     const Direction<T>& d = p_.directions[task.direction];
     const Index* steps = s.steps + offset;
     const Index units = p_.units, outputs = p_.outputs;
@@ -121,20 +126,26 @@ class Forward {
       return resets(r) ? d.reset.h + block.sequences[r].row * outputs : h_[k % 2][r];
     };
 
-    for (Index r = 0; r < active; ++r) {
-      copy_rounded(p_.xs.storage, stage == 0 ? entering(r) : middle_[r], p_.operand_width(stage), s.state[r]);
-      if (stage == 0 && cell_.has_c && resets(r)) {
-        copy(d.reset.c + block.sequences[r].row * units + s.units.begin, s.units.size, s.c[r]);
+    Rows<T> operand = stage == 0 ? h_[k % 2] : middle_;
+    if (d.resets || p_.xs.storage != Storage::kFull) {
+      for (Index r = 0; r < active; ++r) {
+        copy_rounded(p_.xs.storage, stage == 0 ? entering(r) : operand[r], p_.operand_width(stage),
+                     s.state[r]);
+        if (stage == 0 && cell_.has_c && resets(r)) {
+          copy(d.reset.c + block.sequences[r].row * units + s.units.begin, s.units.size, s.c[r]);
+        }
       }
+      operand = s.state;
     }
-    s.multiplier.multiply(Left<T>::by_rows(s.state), active, s.matrices[stage], s.product);
+    s.multiplier.multiply(Left<T>::by_rows(operand), active, s.matrices[stage], s.product);
 
     const bool last = stage == cell_.stages - 1;
     const Range own = range(s, stage);
     const Rows<T> emitted = last ? h_[1 - k % 2] : middle_;
     const auto update = (d.saved ? cell_.forward : cell_.inference)[stage];
     Row<T> row{own.size, units};
-    if (d.weights.vectors) row.vectors = d.weights.vectors + task.member * cell_.vectors * units + s.units.begin;
+    if (d.weights.vectors)
+      row.vectors = d.weights.vectors + task.member * cell_.vectors * units + s.units.begin;
     for (Index r = 0; r < active; ++r) {
       const T* h = entering(r) + s.outputs.begin;
       if (d.saved) {

@@ -97,7 +97,7 @@ struct Stored {
     if constexpr (std::is_same_v<T, float>) {
       if (storage != Storage::kFull) {
         Halves halves{};
-        copy_short(&halves, static_cast<std::uint16_t*>(data) + at, half_bytes(n));
+        copy_short<2>(&halves, static_cast<std::uint16_t*>(data) + at, half_bytes(n));
         return decode(halves, storage);
       }
     }
@@ -105,9 +105,8 @@ struct Stored {
   }
 
   JAXRNN_INLINE void read(Index start, Index count, T* to) const {
-    for_vectors<T>(count, [=, self = *this](Index at, auto n) JAXRNN_LAMBDA {
-      store(to + at, self.get(start + at, n), n);
-    });
+    for_vectors<T>(count, [=, self = *this](Index at, auto n)
+                              JAXRNN_LAMBDA { store(to + at, self.get(start + at, n), n); });
   }
 
   JAXRNN_INLINE void add_to(Index start, Index count, T* to) const {
@@ -121,7 +120,7 @@ struct Stored {
     if constexpr (std::is_same_v<T, float>) {
       for_vectors<T>(count, [=, self = *this](Index at, auto n) JAXRNN_LAMBDA {
         Halves halves = encode(load(from + at, n), self.storage);
-        copy_short(static_cast<std::uint16_t*>(self.data) + start + at, &halves, half_bytes(n));
+        copy_short<2>(static_cast<std::uint16_t*>(self.data) + start + at, &halves, half_bytes(n));
       });
     }
   }

@@ -19,10 +19,12 @@ constexpr std::size_t kHugePage = 2 << 20;
 // sixth of a training step. This is advice only, so a failure changes nothing.
 inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
 #ifdef MADV_HUGEPAGE
+  if (bytes < kHugePage) return;
+  // Rounded outward, since XLA cuts a program's buffers from one block.
   const auto address = reinterpret_cast<std::uintptr_t>(data);
-  const std::uintptr_t begin = round_up(address, kHugePage);
-  const std::uintptr_t end = (address + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  const std::uintptr_t begin = address / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(begin), round_up(address + bytes, kHugePage) - begin,
+          MADV_HUGEPAGE);
 #endif
 }
 
@@ -57,12 +59,23 @@ class Scratch {
  private:
   static constexpr std::size_t kLargestKept = 256 << 20;
 
-  struct Free { void operator()(char* data) const { std::free(data); } };
-  struct Block { std::unique_ptr<char, Free> data; std::size_t bytes = 0; };
-  struct Spares { std::mutex mutex; std::vector<Block> blocks; };
+  struct Free {
+    void operator()(char* data) const { std::free(data); }
+  };
+  struct Block {
+    std::unique_ptr<char, Free> data;
+    std::size_t bytes = 0;
+  };
+  struct Spares {
+    std::mutex mutex;
+    std::vector<Block> blocks;
+  };
 
   // Never destroyed: a call may still be running while the process exits.
-  static Spares& spares() { static Spares& spares = *new Spares; return spares; }
+  static Spares& spares() {
+    static Spares& spares = *new Spares;
+    return spares;
+  }
 
   Block block_;
 };

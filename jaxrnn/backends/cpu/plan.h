@@ -73,8 +73,10 @@ class Plan {
   Index tasks() const { return (starts_.size() - 1) * directions_; }
 
   Task task(Index index) const {
-    const Index job = index / groups, member = job / directions_, at = member * groups + index % groups;
-    return {member, int(job % directions_), &sequences_[starts_[at]], starts_[at + 1] - starts_[at]};
+    const Index job = index / groups, member = job / directions_,
+                at = member * groups + index % groups;
+    return {member, int(job % directions_), &sequences_[starts_[at]],
+            starts_[at + 1] - starts_[at]};
   }
 
   // A slice's share of `count` columns, in whole cache lines.
@@ -91,10 +93,10 @@ class Plan {
   static constexpr int kMostSlices = 16;
 
   // Costs, in vector multiply-adds, two of which take a cycle.
-  static constexpr double kWakeCost = 250e3;    // the least work that is worth waking a thread for
-  static constexpr double kMeetCost = 1500;     // slices meeting once
-  static constexpr double kPackCost = 16;       // packing a vector of weights, or summing its gradient
-  static constexpr double kNearBytes = 400e3;   // weights that stay in a core's own cache
+  static constexpr double kWakeCost = 250e3;  // the least work that is worth waking a thread for
+  static constexpr double kMeetCost = 1500;   // slices meeting once
+  static constexpr double kPackCost = 16;  // packing a vector of weights, or summing its gradient
+  static constexpr double kNearBytes = 400e3;           // weights that stay in a core's own cache
   static constexpr double kNearRows = 2, kFarRows = 5;  // fewer rows than this wait for the weights
 
   template <class T>
@@ -105,7 +107,8 @@ class Plan {
     // The activations cost about as much as 16 more inputs.
     const double hoisted = double(p.inputs + 16) * p.gates() / kLanes<T>;
     const double total = (recurrent + hoisted) * steps * directions_;
-    workers = threads.slices ? threads.available : std::clamp<double>(total / kWakeCost, 1, threads.available);
+    workers = threads.slices ? threads.available
+                             : std::clamp<double>(total / kWakeCost, 1, threads.available);
     const int each = std::max<Index>(1, workers / (p.members * directions_));
     if (threads.slices) {
       slices = std::min(threads.slices, each);
@@ -119,7 +122,7 @@ class Plan {
       const Index count = std::min<Index>(batch_, each / cut);
       const double rows = ceil_div(batch_, count), part = double(ceil_div(lines, cut)) / lines;
       const double floor = recurrent * part * kVectorBytes < kNearBytes ? kNearRows : kFarRows;
-      const double exchange = cut == 1 ? 0 : kMeetCost + 100 * cut + 16 * rows * lines;
+      const double exchange = cut == 1 ? 0 : kMeetCost + 100 * cut + 64 * rows * lines;
       const double step = (std::max(rows, floor) * recurrent + rows * hoisted) * part;
       const double cost = (step + exchange * p.cell->stages) * longest +
                           kPackCost * (recurrent + hoisted) * part * (1 + 0.25 * (count - 1));

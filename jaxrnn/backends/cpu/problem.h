@@ -73,12 +73,15 @@ struct Problem {
     return all + member * operand_width(stage) * matrix_stride(stage) + s.first_block * units;
   }
 
-  // Rows count through all members: row = member * B + b. Its step t is first_step + t * step_stride.
+  // Rows count through all members: row = member * B + b. Its step t is first_step + t *
+  // step_stride.
   Index first_step(Index row) const {
     return time_major ? row / batch * batch * time + row % batch : row * time;
   }
   Index step_stride() const { return time_major ? batch : 1; }
-  Index length(Index row) const { return lengths ? std::clamp<Index>(lengths[row], 0, time) : time; }
+  Index length(Index row) const {
+    return lengths ? std::clamp<Index>(lengths[row], 0, time) : time;
+  }
 
   bool is_real(Index row, Index t) const {
     return t < length(row) && (!mask || mask[first_step(row) + t * step_stride()]);

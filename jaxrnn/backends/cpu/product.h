@@ -157,42 +157,47 @@ class Multiplier {
     return Left<T>::transposed(to);
   }
 
+  // `total` cut into the fewest pieces of at most `most`: `large` of `size`, the rest one less.
+  struct Cut {
+    Index pieces, size, large;
+    Cut(unsigned total, unsigned most)
+        : pieces((total + most - 1) / most),
+          size((total - 1) / unsigned(pieces) + 1),
+          large(total - pieces * (size - 1)) {}
+  };
+
   // A strip of b stays in the first-level cache while all rows of a pass by it.
   template <bool kPairs>
   void run(Left<T> a, Index rows, const Right<T>& b, Rows<T> c, Rows<T> base) const {
-    const Index bands = ceil_div(rows, kMostRows), height = ceil_div(rows, bands);
-    const Index tall = rows - bands * (height - 1);  // the other bands are one row shorter
-    const Index strips = ceil_div(b.panels, most_panels(height)), width = ceil_div(b.panels, strips);
-    const Index wide = b.panels - strips * (width - 1);
+    const Cut down(rows, kMostRows), across(b.panels, most_panels(down.size));
     const Index depth = steps(b.terms);
-    const Index piece = bands == 1 ? depth : ceil_div(depth, ceil_div(depth, kMostDepth));
-    const bool packed = b.step == kLanes<T>;
+    const Index piece =
+        down.pieces == 1 || depth <= kMostDepth ? depth : Cut(depth, kMostDepth).size;
+    const bool small = depth * b.panels * kVectorBytes <= kFirstCache;
 
-    Tile<T> tile{0, nullptr, a.row, a.step, nullptr, b.panel, b.step, nullptr, c.stride};
     for (Index k = 0; k < depth; k += piece, base = c) {
-      tile.depth = std::min(piece, depth - k);
-      tile.base_row = base.stride;
-      for (Index strip = 0, p = 0; strip < strips; ++strip) {
-        const Index panels = strip < wide ? width : width - 1;
-        tile.b = b.data + p * b.panel + k * b.step;
-        for (Index band = 0, r = 0; band < bands; ++band) {
-          const Index count = band < tall ? height : height - 1;
-          tile.a = a.data + r * a.row + k * a.step;
-          tile.c = c[r] + p * kLanes<T>;
-          tile.base = base.data ? base[r] + p * kLanes<T> : nullptr;
-          // Each band fetches one panel of the next strip.
-          const bool fetches = band < (packed ? panels : 1) && p + panels + band < b.panels;
-          tile.ahead = reinterpret_cast<const char*>(tile.b + (fetches ? panels + band : 0) * b.panel);
-          tile.ahead_step = fetches ? b.step * sizeof(T) : 0;
-          tile_of<T, kPairs>(count, panels)(tile);
-          r += count;
-        }
-        p += panels;
+      const auto block = [&](Index r, Index height, Index bands, Index p, Index width,
+                             Index strips) {
+        if (bands == 0) return;
+        const T* panels = b.data + k * b.step;
+        tile_of<T, kPairs>(height, width)(
+            {std::min(piece, depth - k), bands, strips, a.data + r * a.row + k * a.step, a.row,
+             a.step, panels + p * b.panel, b.panel, b.step, c[r] + p * kLanes<T>, c.stride,
+             base.data ? base[r] + p * kLanes<T> : nullptr, base.stride});
+      };
+      for (Index strip = 0, p = 0; strip < across.pieces;) {
+        // Where the order cannot matter to the cache, one call does all strips of a width.
+        const Index alike = strip < across.large ? across.large - strip : across.pieces - strip;
+        const Index strips = small || down.pieces == 1 ? alike : 1;
+        const Index width = across.size - (strip >= across.large);
+        block(0, down.size, down.large, p, width, strips);
+        block(down.large * down.size, down.size - 1, down.pieces - down.large, p, width, strips);
+        strip += strips, p += strips * width;
       }
     }
   }
 
-  static constexpr Index kMostDepth = 512;
+  static constexpr Index kMostDepth = 512, kFirstCache = 24 << 10;
 
   Storage storage_ = Storage::kFull;
   T* left_ = nullptr;

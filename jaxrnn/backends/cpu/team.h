@@ -26,8 +26,8 @@ inline void relax(int& spins) {
 #endif
 }
 
-// Calls work(0) here and offers work(1) to work(workers - 1) to the pool. work(0) must leave nothing
-// unclaimed. Offers not taken up by then lapse.
+// Calls work(0) here and offers work(1) to work(workers - 1) to the pool. work(0) must leave
+// nothing unclaimed. Offers not taken up by then lapse.
 template <class Work>
 void share(const Schedule& schedule, int workers, const Work& work) {
   if (workers == 1) return work(0);
@@ -64,7 +64,8 @@ struct alignas(2 * kCacheLine) Progress {
 // thread in the team walks through all the phases.
 class Teammate {
  public:
-  Teammate(Progress* progress, int slices, int own) : progress_(progress), slices_(slices), own_(own) {}
+  Teammate(Progress* progress, int slices, int own)
+      : progress_(progress), slices_(slices), own_(own) {}
 
   // Returns once work(slice) has run for every slice, by anyone. A thread starts with its own
   // slice, whose weights are in its cache, and then takes any that nobody has begun.
@@ -72,7 +73,8 @@ class Teammate {
   JAXRNN_INLINE void phase(const Work& work) {
     const Index open = count_;
     count_ += 2;
-    for (int turn = 0, slice = own_; turn < slices_; ++turn, slice = slice + 1 < slices_ ? slice + 1 : 0) {
+    for (int turn = 0, slice = own_; turn < slices_;
+         ++turn, slice = slice + 1 < slices_ ? slice + 1 : 0) {
       if (slices_ > 1 && !claim(slice, open)) continue;
       work(slice);
       progress_[slice].count.store(count_, std::memory_order_release);

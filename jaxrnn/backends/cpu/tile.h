@@ -22,15 +22,16 @@ JAXRNN_INLINE Vec<float> add_pairs(Vec<float> sum, std::uint32_t a, Vec<float> b
 #if defined(__AVX512BF16__)
   return _mm512_dpbf16_ps(sum, bit_cast<__m512bh>(left), bit_cast<__m512bh>(right));
 #else
-  sum += bit_cast<Vec<float>>(left & 0xffff0000) * bit_cast<Vec<float>>(right & 0xffff0000);
-  return sum + bit_cast<Vec<float>>(left << 16) * bit_cast<Vec<float>>(right << 16);
+  sum += bit_cast<Vec<float> >(left & 0xffff0000) * bit_cast<Vec<float> >(right & 0xffff0000);
+  return sum + bit_cast<Vec<float> >(left << 16) * bit_cast<Vec<float> >(right << 16);
 #endif
 }
 
-// c = base + a b, with strides in elements. A *panel* of b is one vector of columns.
+// c = base + a b, with strides in elements, for `bands` tiles down and `strips` across. A *panel*
+// of b is one vector of columns.
 template <class T>
-struct Tile {
-  Index depth;
+struct Tiles {
+  Index depth, bands, strips;
   const T* a;
   Index a_row, a_step;
   const T* b;
@@ -39,22 +40,17 @@ struct Tile {
   Index c_row;
   const T* base;  // null for zero; may be c itself
   Index base_row;
-  const char* ahead;  // prefetched as the tile runs, `ahead_step` bytes a term
-  Index ahead_step;
 };
 
 // Each lane owns one sum and adds its terms in order, so a result does not depend on the tile that
-// it falls in. Not inlined: the sums then stay in registers.
+// it falls in.
 template <class T, bool kPairs, int kRows, int kPanels>
-__attribute__((noinline)) void run_tile(const Tile<T>& tile) {
+JAXRNN_INLINE void one_tile(const Tiles<T>& t, const T* a, const T* b, T* c, const T* base) {
   Vec<T> sums[kRows][kPanels] = {};
-  const T *a = tile.a, *b = tile.b;
-  const char* ahead = tile.ahead;
-  const Index a_row = tile.a_row, a_step = tile.a_step, b_panel = tile.b_panel, b_step = tile.b_step;
-  const Index ahead_step = tile.ahead_step;
-#pragma GCC unroll 2
-  for (Index left = tile.depth; left > 0; --left, a += a_step, b += b_step, ahead += ahead_step) {
-    if constexpr (kRows > 2) __builtin_prefetch(ahead, 0, 2);
+  const Index a_row = t.a_row, a_step = t.a_step, b_panel = t.b_panel, b_step = t.b_step;
+  if (t.depth < 1) __builtin_unreachable();
+#pragma GCC unroll 4
+  for (Index left = t.depth; left > 0; --left, a += a_step, b += b_step) {
     Vec<T> columns[kPanels];
 #pragma GCC unroll 8
     for (int p = 0; p < kPanels; ++p) columns[p] = load(b + p * b_panel);
@@ -70,16 +66,32 @@ __attribute__((noinline)) void run_tile(const Tile<T>& tile) {
       }
     }
   }
-  T* c = tile.c;
-  const T* base = tile.base;
-  const Index c_row = tile.c_row, base_row = tile.base_row;
+
+  if (base) {
 #pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r) {
+    for (int r = 0; r < kRows; ++r, base += t.base_row) {
 #pragma GCC unroll 8
-    for (int p = 0; p < kPanels; ++p) {
-      Vec<T> sum = sums[r][p];
-      if (base) sum += load(base + r * base_row + p * kLanes<T>);
-      store(c + r * c_row + p * kLanes<T>, sum);
+      for (int p = 0; p < kPanels; ++p) sums[r][p] += load(base + p * kLanes<T>);
+    }
+  }
+  const Index c_row = t.c_row;
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r, c += c_row) {
+#pragma GCC unroll 8
+    for (int p = 0; p < kPanels; ++p) store(c + p * kLanes<T>, sums[r][p]);
+  }
+}
+
+// Not inlined: the sums then stay in registers.
+template <class T, bool kPairs, int kRows, int kPanels>
+__attribute__((noinline)) void run_tiles(const Tiles<T>& t) {
+  for (Index p = 0; p < t.strips * kPanels; p += kPanels) {
+    for (Index band = 0; band < t.bands; ++band) {
+      const Index r = band * kRows;
+      const T *a = t.a + r * t.a_row, *b = t.b + p * t.b_panel;
+      const T* base = t.base ? t.base + r * t.base_row + p * kLanes<T> : nullptr;
+      T* c = t.c + r * t.c_row + p * kLanes<T>;
+      one_tile<T, kPairs, kRows, kPanels>(t, a, b, c, base);
     }
   }
 }
@@ -92,13 +104,13 @@ constexpr int most_panels(int rows) {
 }
 
 template <class T>
-using TileFunction = void (*)(const Tile<T>&);
+using TileFunction = void (*)(const Tiles<T>&);
 
 template <class T, bool kPairs, int... kShapes>
 constexpr auto list_tiles(std::integer_sequence<int, kShapes...>) {
   return std::array<TileFunction<T>, sizeof...(kShapes)>{
-      &run_tile<T, kPairs, kShapes / kMostPanels + 1,
-                std::min(kShapes % kMostPanels + 1, most_panels(kShapes / kMostPanels + 1))>...};
+      &run_tiles<T, kPairs, kShapes / kMostPanels + 1,
+                 std::min(kShapes % kMostPanels + 1, most_panels(kShapes / kMostPanels + 1))>...};
 }
 
 template <class T, bool kPairs>

@@ -22,20 +22,34 @@ struct Row {
   T *d_c, *d_h, *d_input, *d_product, *d_vectors;
 };
 
-template <class T, class Count, bool kSaves>
+template <class T, int kVectors, class Count, bool kSaves>
 struct Units {
-  using Value = Vec<T>;
+  using Value = Bundle<T, kVectors>;
   const Row<T>& row;
   Index at;
   Count n;
 
-  JAXRNN_INLINE Value get(const T* from, Index offset = 0) const { return load(from + offset + at, n); }
-  JAXRNN_INLINE void set(T* to, Index offset, Value v) const { store(to + offset + at, v, n); }
+  JAXRNN_INLINE Value get(const T* from, Index offset = 0) const {
+    return Value::of([&](int i)
+                         JAXRNN_LAMBDA { return load(from + offset + at + i * kLanes<T>, n); });
+  }
+  JAXRNN_INLINE void set(T* to, Index offset, const Value& v) const {
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i) store(to + offset + at + i * kLanes<T>, v[i], n);
+  }
 
-  JAXRNN_INLINE Value sigmoid(Value v) const { return jaxrnn::sigmoid<T>(v); }
-  JAXRNN_INLINE Value tanh(Value v) const { return jaxrnn::tanh<T>(v); }
+  JAXRNN_INLINE Value sigmoid(const Value& v) const { return jaxrnn::sigmoid(v); }
+  JAXRNN_INLINE Value tanh(const Value& v) const { return jaxrnn::tanh(v); }
+  JAXRNN_INLINE Value relu(const Value& v) const {  // written so that a NaN passes
+    return Value::of([&](int i) JAXRNN_LAMBDA { return v[i] < 0 ? Vec<T>{} : v[i]; });
+  }
+  JAXRNN_INLINE Value if_positive(const Value& test, const Value& v) const {
+    return Value::of([&](int i) JAXRNN_LAMBDA { return test[i] > 0 ? v[i] : Vec<T>{}; });
+  }
   JAXRNN_INLINE Value h() const { return get(row.h); }
-  JAXRNN_INLINE Value vector(int k) const { return row.vectors ? get(row.vectors, k * row.units) : Value{}; }
+  JAXRNN_INLINE Value vector(int k) const {
+    return row.vectors ? get(row.vectors, k * row.units) : Value{};
+  }
   JAXRNN_INLINE void emit(Value v) const { set(row.emitted, 0, v); }
 
   JAXRNN_INLINE Value input(int g) const { return get(row.input, g * row.count); }
@@ -43,7 +57,9 @@ struct Units {
   JAXRNN_INLINE Value product(int g) const { return get(row.product, g * row.count); }
   JAXRNN_INLINE Value c() const { return get(row.c); }
   JAXRNN_INLINE void set_c(Value v) const { set(row.c, 0, v); }
-  JAXRNN_INLINE void save(int k, Value v) const { if (kSaves) set(row.saved, k * row.units, v); }
+  JAXRNN_INLINE void save(int k, Value v) const {
+    if (kSaves) set(row.saved, k * row.units, v);
+  }
 
   JAXRNN_INLINE Value saved(int k) const { return get(row.saved, k * row.units); }
   JAXRNN_INLINE Value d_output() const { return get(row.d_output); }
@@ -58,17 +74,30 @@ struct Units {
 
 enum class Pass { kInference, kForward, kBackward };
 
-template <class T, class Cell, int kStage, Pass kPass>
-void along_row(const Row<T>& given) {
-  const Row<T> row = given;  // a copy, which the stores below cannot alias
-  for_vectors<T>(row.count, [&](Index at, auto n) JAXRNN_LAMBDA {
-    Units<T, decltype(n), kPass == Pass::kForward> io{row, at, n};
+// Runs the widest bundles that fit from unit `at` on, then narrower ones, then part of a vector.
+template <class T, class Cell, int kStage, Pass kPass, int kVectors>
+JAXRNN_INLINE void from_unit(const Row<T>& row, Index at) {
+  const auto run = [&](auto n) JAXRNN_LAMBDA {
+    Units<T, kVectors, decltype(n), kPass == Pass::kForward> io{row, at, n};
     if constexpr (kPass == Pass::kBackward) {
       Cell::template backward<kStage>(io);
     } else {
       Cell::template forward<kStage>(io);
     }
-  });
+  };
+  for (; at + kVectors * kLanes<T> <= row.count; at += kVectors * kLanes<T>) run(Whole{});
+  if constexpr (kVectors > 1) {
+    from_unit<T, Cell, kStage, kPass, kVectors / 2>(row, at);
+  } else if (at < row.count) {
+    run(Part{int(row.count - at)});
+  }
+}
+
+template <class T, class Cell, int kStage, Pass kPass>
+void along_row(const Row<T>& given) {
+  const Row<T> row = given;  // a copy, which the stores cannot alias
+  // Only the forward pass has enough activations to gain from four; double is spared the code.
+  from_unit<T, Cell, kStage, kPass, sizeof(T) == 4 && kPass != Pass::kBackward ? 4 : 2>(row, 0);
 }
 
 // All that the time loops know of a cell.
@@ -82,7 +111,8 @@ struct CellKernel : CellShape {
 template <class T, class Cell>
 constexpr CellKernel<T> describe(std::string_view name) {
   constexpr int kLast = Cell::kShape.stages - 1;
-  return {Cell::kShape, name,
+  return {Cell::kShape,
+          name,
           {along_row<T, Cell, 0, Pass::kInference>, along_row<T, Cell, kLast, Pass::kInference>},
           {along_row<T, Cell, 0, Pass::kForward>, along_row<T, Cell, kLast, Pass::kForward>},
           {along_row<T, Cell, 0, Pass::kBackward>, along_row<T, Cell, kLast, Pass::kBackward>}};

@@ -53,7 +53,9 @@ JAXRNN_INLINE To bit_cast(From from) {
 }
 
 template <class T>
-JAXRNN_INLINE Vec<T> splat(T value) { return value - Vec<T>{}; }
+JAXRNN_INLINE Vec<T> splat(T value) {
+  return value - Vec<T>{};
+}
 
 // Passes NaN on. GCC does not turn a comparison with a constant into a minimum or maximum.
 template <class T>
@@ -73,7 +75,9 @@ JAXRNN_INLINE Vec<T> clamp(Vec<T> x, T low, T high) {
 
 // Tags for a whole vector, and for the first `count` lanes at the end of a row.
 struct Whole {};
-struct Part { int count; };
+struct Part {
+  int count;
+};
 
 template <class T>
 JAXRNN_INLINE Vec<T> load(const T* from, Whole = {}) {
@@ -86,15 +90,15 @@ JAXRNN_INLINE void store(T* to, Vec<T> value, Whole = {}) {
 }
 
 // Copies fewer than 2 * kPiece bytes in pieces of fixed size, which beats a call to memcpy.
-template <int kPiece = kVectorBytes / 2>
+template <int kElement, int kPiece = kVectorBytes / 2>
 JAXRNN_INLINE void copy_short(void* to, const void* from, int bytes) {
   if (bytes >= 2 * kPiece) __builtin_unreachable();
   if (bytes >= kPiece) {  // two pieces, which may overlap
     std::memcpy(to, from, kPiece);
     std::memcpy(static_cast<char*>(to) + bytes - kPiece,
                 static_cast<const char*>(from) + bytes - kPiece, kPiece);
-  } else if constexpr (kPiece > 2) {
-    copy_short<kPiece / 2>(to, from, bytes);
+  } else if constexpr (kPiece > kElement) {
+    copy_short<kElement, kPiece / 2>(to, from, bytes);
   }
 }
 
@@ -110,7 +114,7 @@ JAXRNN_INLINE Vec<T> load(const T* from, Part part) {
       _mm256_maskload_ps(reinterpret_cast<const float*>(from), bit_cast<__m256i>(mask)));
 #else
   Vec<T> value{};
-  copy_short(&value, from, part.count * sizeof(T));
+  copy_short<sizeof(T)>(&value, from, part.count * sizeof(T));
   return value;
 #endif
 }
@@ -120,7 +124,7 @@ JAXRNN_INLINE void store(T* to, Vec<T> value, Part part) {
 #if defined(__AVX512F__)
   _mm512_mask_storeu_ps(to, (1u << (part.count * sizeof(T) / 4)) - 1, bit_cast<__m512>(value));
 #else  // AVX2's masked store is microcoded on AMD
-  copy_short(to, &value, part.count * sizeof(T));
+  copy_short<sizeof(T)>(to, &value, part.count * sizeof(T));
 #endif
 }
 
@@ -136,7 +140,8 @@ JAXRNN_INLINE void for_vectors(Index count, Visit visit) {
 
 template <class T>
 JAXRNN_INLINE void copy(const T* from, Index count, T* to) {
-  for_vectors<T>(count, [=](Index at, auto n) JAXRNN_LAMBDA { store(to + at, load(from + at, n), n); });
+  for_vectors<T>(count,
+                 [=](Index at, auto n) JAXRNN_LAMBDA { store(to + at, load(from + at, n), n); });
 }
 
 template <class T>
@@ -147,6 +152,8 @@ JAXRNN_INLINE void add(const T* from, Index count, T* to) {
 }
 
 template <class T>
-JAXRNN_INLINE void clear(T* to, Index count) { std::memset(to, 0, count * sizeof(T)); }
+JAXRNN_INLINE void clear(T* to, Index count) {
+  std::memset(to, 0, count * sizeof(T));
+}
 
 }  // namespace jaxrnn

@@ -15,8 +15,10 @@ struct Block {
 
   // How many rows have a step k.
   Index active(Index k) const {
+    if (sequences[count - 1].steps > k) return count;
     return std::partition_point(sequences, sequences + count,
-                                [k](const Sequence& s) { return s.steps > k; }) - sequences;
+                                [k](const Sequence& s) { return s.steps > k; }) -
+           sequences;
   }
 
   // How many steps from k on, counting by `way` (1 or -1), fit in a chunk of `most` rows.
@@ -59,7 +61,8 @@ class Cursors {
 
 // Zeroes the skipped steps of a slice's share of the rows, in an array `width` wide.
 template <class T>
-void zero_skipped(const Problem<T>& p, Block block, int slice, int slices, Stored<T> array, Index width) {
+void zero_skipped(const Problem<T>& p, Block block, int slice, int slices, Stored<T> array,
+                  Index width) {
   for (Index r = slice; array && r < block.count; r += slices) {
     const auto [row, steps] = block.sequences[r];
     for (Index t = p.mask ? 0 : steps; t < p.time; ++t) {
@@ -80,7 +83,8 @@ void run_tasks(const Problem<T>& p, Threads threads, const Schedule& schedule) {
   const auto carve = [&](char* block) {
     Carver carver(block);
     loops.clear();
-    for (Index i = 0; i < std::min<Index>(tasks, plan.workers); ++i) loops.emplace_back(p, plan, carver);
+    for (Index i = 0; i < std::min<Index>(tasks, plan.workers); ++i)
+      loops.emplace_back(p, plan, carver);
     return carver.used();
   };
   const Scratch scratch(carve(nullptr));

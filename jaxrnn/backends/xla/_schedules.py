@@ -1,6 +1,7 @@
 """The scan as a backend, and its settings for each kind of device."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -97,5 +98,14 @@ ACCELERATOR = Scan(hoist=True, defer=True, pair=True, unroll=4, recompute=True)
 
 
 def for_cpu(layer: Layer, operands: Operands) -> Scan:
-    """The fastest settings measured on a CPU for a call of this size."""
-    return Scan()
+    """The fastest settings measured on a CPU for a call of this size.
+
+    Hoisting and unrolling lose there. Deferring trades a pass over the weights' gradients at every
+    step for storing that step's rows, which pays when the weights have many more rows than that.
+    It also doubles the memory, so long sequences go without.
+    """
+    if not isinstance(layer.cell, DenseCell):
+        return Scan(pair=True)
+    rows = math.prod(jax.tree.leaves(operands.directions[0].initial)[0].shape[: layer.batch_rank])
+    reads = jax.tree.leaves(operands.xs)[0].shape[-1] + layer.cell.out_features
+    return Scan(pair=True, defer=reads >= 16 * rows and count_steps(layer, operands) <= 512)
