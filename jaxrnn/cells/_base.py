@@ -13,8 +13,9 @@ class Cell(abc.ABC):
 
     A subclass writes :meth:`init`, :meth:`initial_carry` and :meth:`step`. Padding, resets,
     reversal, layers, directions and checkpointing then come from :func:`unroll` and
-    :class:`Stack`. A cell holds no arrays; make it a frozen dataclass, and calls outside
-    ``jit`` reuse their compiled code.
+    :class:`Stack`. Directions and layers may be vmapped, so :meth:`step` must allow that. A cell
+    holds no arrays; make it a frozen dataclass, and calls outside ``jit`` reuse their compiled
+    code.
 
     Attributes:
         num_feature_axes: How many trailing axes of ``x`` are not batch: 3 for images, 0 for

@@ -16,14 +16,14 @@ def show_shapes(tree: PyTree) -> str:
     return text.replace("'(", "(").replace(")'", ")")
 
 
-def _without_tuple_names(tree: PyTree) -> PyTree:
+def plain_structure(tree: PyTree) -> PyTree:
     """The structure alone, in which named tuples, tuples and lists stand for each other."""
 
     def is_sequence(node: Any) -> bool:
         return isinstance(node, tuple | list)
 
     def plain(node: Any) -> Any:
-        return tuple(map(_without_tuple_names, node)) if is_sequence(node) else 0
+        return tuple(map(plain_structure, node)) if is_sequence(node) else 0
 
     return jax.tree.map(plain, tree, is_leaf=is_sequence)
 
@@ -47,7 +47,7 @@ def fit_carry(
     if carry is not None:
         # Another library's named state, such as (hidden, cell), may be in another order.
         fields = {getattr(tree, "_fields", None) for tree in (carry, default)} - {None}
-        if len(fields) > 1 or _without_tuple_names(carry) != _without_tuple_names(default):
+        if len(fields) > 1 or plain_structure(carry) != plain_structure(default):
             raise ValueError(
                 f"{name} must be built like {show_shapes(default)}, got {show_shapes(carry)}."
             )

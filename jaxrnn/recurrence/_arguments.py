@@ -37,9 +37,15 @@ class Settings:
     every_carry: bool = False
     checkpoint_every: int | None = None
     implementation: Any = None
+    stepping: bool = False  # the caller used Stack.step, and errors name its arguments
 
     def __post_init__(self) -> None:
         check_implementation(self.implementation)
+        if isinstance(self.time, int) and self.time >= 2**30:  # twice a step's number is an int32
+            raise ValueError(
+                f"xs must have fewer than 2**30 steps, got {self.time}. Feed it in chunks, "
+                "passing the carry on."
+            )
         if self.checkpoint_every is not None:
             check_positive("checkpoint_every", self.checkpoint_every)
 
@@ -59,6 +65,8 @@ def check_cell(name: str, cell: Any) -> None:
         hint = ""
         if type(cell).__module__.startswith("flax"):
             hint = " A Flax cell runs in jaxrnn.linen.RNN or jaxrnn.nnx.RNN."
+        elif type(cell).__name__ == "Stack":
+            hint = " Run a Stack with its own apply."
         got = f"the class {cell.__name__}" if isinstance(cell, type) else type(cell).__name__
         raise ValueError(f"{name} must be an instance of jaxrnn.Cell, got {got}.{hint}")
 
@@ -159,6 +167,11 @@ def _is_value(thing: Any) -> bool:
     except TypeError:
         return False
     return all(_is_value(part) for part in vars(thing).values() if hasattr(part, "initial_carry"))
+
+
+def same_cell(first: Cell, second: Cell) -> bool:
+    """Whether one cell may stand for the other. An inherited ``==`` may overlook fields."""
+    return first is second or (_is_value(first) and _is_value(second) and first == second)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

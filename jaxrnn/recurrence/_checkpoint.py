@@ -20,7 +20,7 @@ def checkpointed(
             backend,
             dataclasses.replace(layer, reverse=(reverse,)),
             operands._replace(directions=(direction,)),
-            min(every, count_steps(layer, operands)),
+            min(int(every), count_steps(layer, operands)),
         )
         for reverse, direction in zip(layer.reverse, operands.directions, strict=True)
     )

@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 from jaxrnn.backends.xla._step import step_keywords
 from jaxrnn.cells import Cell
 from jaxrnn.cells._base import splits_input
-from jaxrnn.cells._carry import show_shapes
+from jaxrnn.cells._carry import plain_structure, show_shapes
 from jaxrnn.cells._dense import DenseCell
 from jaxrnn.cells._precision import product_dtype
 from jaxrnn.cells._stored import StoredCell
@@ -68,7 +68,8 @@ def check_step(
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise ValueError(f"{who} must return (carry, y), got {show_shapes(result)}.")
     new, y = result
-    if [v.shape for v in jax.tree.leaves(new)] != [v.shape for v in jax.tree.leaves(carry)]:
+    got, given = ([v.shape for v in jax.tree.leaves(tree)] for tree in (new, carry))
+    if got != given or plain_structure(new) != plain_structure(carry):
         raise ValueError(
             f"{who} must return (carry, y) with a carry shaped like the one it got, "
             f"{show_shapes(carry)}, got {show_shapes(new)} for xs with features "

@@ -18,9 +18,9 @@ from jaxrnn.cells._carry import fit_carry
 from jaxrnn.cells._dense import DenseCell
 from jaxrnn.cells._precision import carry_dtype, cast_floats
 from jaxrnn.cells._stored import StoredCell
-from jaxrnn.recurrence._arguments import Settings, Steps
+from jaxrnn.recurrence._arguments import Settings, Steps, same_cell
 from jaxrnn.recurrence._checkpoint import checkpointed
-from jaxrnn.recurrence._contract import check_step, with_batch
+from jaxrnn.recurrence._contract import check_step, features_of, with_batch
 from jaxrnn.recurrence._noise import Zoneout
 from jaxrnn.recurrence._sharding import follow_batch, mesh_of
 
@@ -42,7 +42,7 @@ def run_layer(
     passes: Sequence[Pass], xs: PyTree, steps: Steps, settings: Settings, context: PyTree
 ) -> list[tuple[PyTree, PyTree]]:
     """Returns ``(carry, ys)`` for each pass over ``xs``."""
-    if len(passes) > 1 and passes[0].cell != passes[1].cell:
+    if len(passes) > 1 and not same_cell(passes[0].cell, passes[1].cell):
         return [run_layer([one], xs, steps, settings, context)[0] for one in passes]
     cell, batch = passes[0].cell, settings.batch_shape
     reverse = tuple(bool(one.reverse) for one in passes)
@@ -73,13 +73,18 @@ def prepare(
     cell, batch = one.cell, settings.batch_shape
     dtype = carry_dtype(one.params, call.xs)
     hint = f" xs was read as {settings.time} steps, with time_major={settings.time_major}."
+    if settings.stepping:
+        hint = " step reads x as (*batch, features); for a whole sequence, use apply."
+    first = "carry" if settings.stepping else "initial_carry"
     initial, reset_carry = (
         fit_carry(name + one.carry_index, carry, cell, batch, dtype, hint)
-        for name, carry in (("initial_carry", one.initial_carry), ("reset_carry", one.reset_carry))
+        for name, carry in ((first, one.initial_carry), ("reset_carry", one.reset_carry))
     )
     inner = cell.cell if isinstance(cell, Zoneout) else cell
+    if settings.stepping and isinstance(inner, StoredCell) and splits_input(inner):
+        inner.check_input(one.params, features_of(call.xs, 1), one.params_name)
     output = check_step(inner, one.params, initial, call.xs, batch, call.context, one.params_name)
-    if resets is not None and one.reverse and settings.time:
+    if resets is not None and one.reverse and settings.time != 0:
         resets = _resets_in_reverse(resets, real_flags(layer, call), layer.time_axis)
     keys = step_keys(cell, one.key, settings.time)
     reset_carry = None if resets is None else reset_carry

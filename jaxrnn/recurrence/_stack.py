@@ -213,24 +213,15 @@ class Stack:
                 f"step needs a forward stack, got {option}=True, which reads the future. Use apply."
             )
         batch = leading_shape(self.cell, x, "x")
+        check_key(key)
         flags = [
             None if value is None else check_flags(name, value, batch)
             for name, value in (("mask", mask), ("resets", resets))
         ]
-        xs, (mask, resets) = jax.tree.map(lambda v: jnp.asarray(v)[None], (x, flags))
-        # One step gives the layers nothing to overlap.
-        net = dataclasses.replace(self, wavefront=False)
-        carry, ys = net.apply(
-            params,
-            xs,
-            mask=mask,
-            resets=resets,
-            initial_carry=carry,
-            reset_carry=reset_carry,
-            time_major=True,
-            context=context,
-            key=key,
-        )
+        xs, steps = jax.tree.map(lambda v: jnp.asarray(v)[None], (x, Steps(None, *flags)))
+        settings = Settings(batch, 1, time_major=True, stepping=True)
+        context = context if self.cell.uses_context else None
+        carry, ys = _apply(self, settings, params, xs, steps, carry, reset_carry, context, key)
         return carry, jax.tree.map(lambda v: v[0], ys)
 
 
@@ -271,9 +262,11 @@ def _apply(
     context: PyTree,
     key: PRNGKeyArray | None,
 ) -> tuple[tuple[PyTree, ...], PyTree]:
-    layers = _passes(net, params, initial_carry, reset_carry)
+    initial = _split_carry(net, "carry" if settings.stepping else "initial_carry", initial_carry)
+    layers = _passes(net, params, initial, _split_carry(net, "reset_carry", reset_carry))
     call = (net._regularisers, xs, steps, settings, context, key)
-    if net.wavefront:  # None goes layer by layer, which has been the faster wherever measured
+    # None goes layer by layer, which has been the faster wherever measured.
+    if net.wavefront and not settings.stepping:
         check_call(settings, key)
         if net.num_layers > 1 and settings.time:
             return run_wavefront([one for (one,) in layers], *call)
@@ -281,12 +274,10 @@ def _apply(
 
 
 def _passes(
-    net: Stack, params: Mapping[str, Any], initial_carry: PyTree, reset_carry: PyTree
+    net: Stack, params: Mapping[str, Any], initial: list[PyTree], reset: list[PyTree]
 ) -> list[list[Pass]]:
     """Deals the parameters and carries out to each layer's directions."""
     _check_tree(net, params)
-    initial = _split_carry(net, "initial_carry", initial_carry)
-    reset = _split_carry(net, "reset_carry", reset_carry)
 
     def one(index: int, side: int, name: str) -> Pass:
         own, label = params[f"layer_{index}"][name], f"params['layer_{index}'][{name!r}]"

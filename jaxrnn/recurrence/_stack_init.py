@@ -11,6 +11,7 @@ from jaxrnn.cells import Cell
 from jaxrnn.cells._carry import fit_carry, show_shapes
 from jaxrnn.cells._dense import DenseCell
 from jaxrnn.cells._precision import carry_dtype, cast_floats
+from jaxrnn.cells._stored import StoredCell
 from jaxrnn.recurrence._contract import as_in_features, check_step, features_of, with_batch
 from jaxrnn.recurrence._merge import merge_directions
 
@@ -27,8 +28,8 @@ def check_readable(cell: Cell, xs: PyTree, ys: PyTree) -> None:
 
 def init_cell(cell: Cell, key: PRNGKeyArray, in_features: Any, dtype: Any) -> PyTree:
     """Calls ``cell.init``. Only built-in cells take ``dtype``; other cells' floats are cast."""
-    if type(cell).init is DenseCell.init:
-        return DenseCell.init(cell, key, in_features, dtype=dtype)  # pyright: ignore[reportArgumentType]
+    if isinstance(cell, StoredCell) and type(cell).init is StoredCell.init:
+        return cell.init(key, in_features, dtype=dtype)
     return cast_floats(cell.init(key, in_features), dtype)
 
 
@@ -79,6 +80,11 @@ def layer_inputs(
             inputs.append(inputs[-1] if repeats else output(inputs[-1]))
         except ValueError as error:
             if len(inputs) == 1:
+                if not described:
+                    error.add_note(
+                        f"in_features={in_features!r} was taken as floats. For integer input, "
+                        "pass a jax.ShapeDtypeStruct."
+                    )
                 raise
             raise ValueError(
                 f"num_layers={num_layers} needs a cell that can read its own output: {error}"

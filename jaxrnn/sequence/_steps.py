@@ -41,8 +41,8 @@ def concrete(array: jax.Array | np.ndarray) -> np.ndarray | None:
 
 def clamp(array: jax.Array | np.ndarray, top: int) -> Int32[Array, "..."]:
     """Clamps integers to 0..top in their own type, since narrowing first could wrap them."""
-    top = min(top, int(jnp.iinfo(array.dtype).max))
-    return jnp.clip(array, 0, top).astype(jnp.int32)
+    widest = min(int(jnp.iinfo(array.dtype).max), 2**31 - 1)
+    return jnp.minimum(jnp.clip(array, 0, widest).astype(jnp.int32), top)
 
 
 def check_lengths(

@@ -4,11 +4,13 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jaxrnn import GRUCell, LSTMCell, SimpleCell, Stack
 from jaxrnn.backends import xla
 from tests.implementations import KERNEL
+from tests.suite import assert_close, random_params
 
 BATCH = 11  # no other size, so only a product that sums over the batch lacks it
 
@@ -67,3 +69,16 @@ def test_the_loops_hold_the_recurrent_products_alone(net, per_step):
 def test_the_plain_scan_does_form_weight_gradients_in_its_loop():
     _, backward = products_in_loops(Stack(GRUCell(5)), xla.Scan())
     assert sum(BATCH not in shape for shape in backward) == 2
+
+
+def test_the_scan_exports_for_any_batch_and_length():
+    net = Stack(LSTMCell(32), bidirectional=True)
+    params, xs = random_params(net, 2), np.ones((3, 5, 2), np.float32)
+    flags = np.array([5, 0, 2], np.int32), np.eye(3, 5, dtype=bool)
+
+    @jax.jit
+    def run(xs, lengths, resets):
+        return net.apply(params, xs, seq_lengths=lengths, resets=resets, implementation="xla")
+
+    shapes = jax.export.symbolic_args_specs((xs, *flags), ("b, t, 2", "b", "b, t"))
+    assert_close(jax.export.export(run)(*shapes).call(xs, *flags), run(xs, *flags))

@@ -1,4 +1,4 @@
-# Builds of fuzz.cc. The qemu targets need Debian's qemu-user and g++-aarch64-linux-gnu.
+# Checks of the native code. The qemu targets need Debian's qemu-user and g++-aarch64-linux-gnu.
 CASES ?= 1000
 AVX2 := -mavx2 -mfma -mf16c
 FLAGS_long := -O2 -march=native
@@ -9,7 +9,7 @@ FLAGS_avx2 := -O2 $(AVX2)
 FLAGS_baseline := -O2
 FLAGS_aarch64 := -O2 -static
 
-.PHONY: fuzz asan tsan wide emulated
+.PHONY: fuzz asan tsan wide emulated endurance
 
 build/fuzz-aarch64: CXX := aarch64-linux-gnu-g++
 build/fuzz-%: tests/native/fuzz.cc tests/native/oracle.h $(NATIVE)
@@ -27,3 +27,9 @@ emulated: build/fuzz-avx2 build/fuzz-baseline build/fuzz-aarch64
 	qemu-x86_64 -cpu Haswell build/fuzz-avx2 200
 	qemu-x86_64 -cpu Nehalem build/fuzz-baseline 200
 	qemu-aarch64 build/fuzz-aarch64 200
+
+endurance: .venv/test.installed
+	mkdir -p build
+	$(CXX) -std=c++17 -ffp-contract=fast $(FLAGS_long) tests/native/activations.cc -o build/activations
+	build/activations
+	$(BIN)/pytest tests/native/endurance.py

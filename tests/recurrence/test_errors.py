@@ -42,6 +42,10 @@ MISTAKES = [
     (run(params=PARAMS | {"peephole": C}), "params must be a dict with keys.*got keys.*peephole"),
     (run(params=PARAMS | {"bias": C[0]}), r"params\['bias'\] must have shape \(16,\).*got \(4,\)"),
     (run(cell=LSTMCell), "cell must be an instance of jaxrnn.Cell, got the class LSTMCell"),
+    (
+        lambda: jax.eval_shape(lambda xs: run(xs=xs)(), jax.ShapeDtypeStruct((2**30, 2), "f")),
+        r"xs must have fewer than 2\*\*30 steps",
+    ),
     (run(key=0), "key must be one JAX key"),
     (run(implementation="gpu"), "implementation must be None or one of.*got 'gpu'"),
     (run(implementation="parallel"), "implementation='parallel' cannot take this call"),
@@ -61,8 +65,10 @@ MISTAKES = [
     (lambda: NET.apply(TREE, XS, initial_carry=((C, H),)), "initial_carry must be a tuple of 2"),
     (
         lambda: NET.step(TREE, NET.initial_carry((3,)), XS[:, 0]),
-        r"carry\[0\].*batch of shape \(5,\)",
+        r"^carry\[0\].*batch of shape \(5,\).*use apply",
     ),
+    (lambda: NET.step(TREE, None, XS[:, 0, :1]), r"^x has 1 features \(shape \(5, 1\)\)"),
+    (run(cell=NET), "got Stack. Run a Stack with its own apply"),
     (lambda: NET.init(None, 2), "key must be one JAX key"),
     (lambda: NET.init(jax.random.key(0), XS.shape), "in_features must be the width"),
     (lambda: Stack(CELL, bidirectional=True).step(TREE, None, XS[:, 0]), "step needs a forward"),

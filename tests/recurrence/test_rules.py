@@ -171,3 +171,41 @@ def test_a_subclass_that_changes_step_is_run_as_written():
     cell, xs = Doubled(1, use_bias=False, activation=jax.nn.relu), jnp.ones((2, 1))
     for implementation in (None, *ACCELERATOR.values):
         assert jaxrnn.unroll(cell, ONES, xs, implementation=implementation)[0] == 4
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("implementation", [SCAN, ACCELERATOR, KERNEL])
+def test_a_reset_on_a_skipped_step_reaches_no_gradient(implementation, reverse):
+    def gradient(**options):
+        options |= {"mask": [0, 1, 1, 0], "reverse": reverse, "implementation": implementation}
+        return jax.grad(lambda p: jaxrnn.unroll(RELU, p, jnp.ones((4, 1)), **options)[1].sum())(
+            ONES
+        )
+
+    resets = [1, int(reverse), 0, 1]  # in reverse, the first real step's flag is ignored too
+    chex.assert_trees_all_equal(gradient(resets=resets, reset_carry=jnp.array([NAN])), gradient())
+
+
+def test_a_step_may_not_rebuild_the_carry_in_another_form():
+    class Swapper(Adder):
+        def initial_carry(self, batch_shape):
+            return dict.fromkeys("ch", super().initial_carry(batch_shape))
+
+        def step(self, params, carry, x):
+            return (carry["h"] + x, carry["c"]), x
+
+    with pytest.raises(ValueError, match="a carry shaped like the one it got"):
+        jaxrnn.unroll(Swapper(), {}, jnp.ones((2, 1)))
+
+
+def test_directions_are_not_confused_by_an_inherited_equality():
+    class Scaled(Adder):
+        def __init__(self, scale):
+            object.__setattr__(self, "scale", scale)
+
+        def step(self, params, carry, x):
+            return carry, self.scale * x
+
+    net = jaxrnn.Stack(Scaled(2), bidirectional=True, backward_cell=Scaled(3))
+    _, ys = net.apply(net.init(jax.random.key(0), 1), jnp.ones((2, 1)))
+    np.testing.assert_array_equal(ys, [[2, 3], [2, 3]])

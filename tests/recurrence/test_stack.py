@@ -103,5 +103,5 @@ def test_checkpoints_keep_the_dropout_masks():
         return jax.jit(jax.value_and_grad(loss))(params)
 
     dropped = gradient(None, jax.random.key(0))
-    assert_close(gradient(4, jax.random.key(0)), dropped)
+    assert_close(gradient(np.int64(4), jax.random.key(0)), dropped)
     assert abs(dropped[0] - (net.apply(params, XS)[1] ** 2).sum()) > 1e-2

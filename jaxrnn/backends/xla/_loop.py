@@ -52,7 +52,7 @@ def loop(
 
     def body(state: tuple[Array, PyTree], scanned: Any) -> tuple[Any, Any]:
         (t, carry), (now, key) = state, scanned
-        if axis != 0 and time > 1:
+        if axis != 0 and time != 1:
             now = read_in_place(inputs, now, lambda v: _index(v, t, axis))
         x, mask, reset = now
         real = both(mask, None if operands.lengths is None else t < operands.lengths)
@@ -64,12 +64,13 @@ def loop(
         carry, outputs = masked_step(advance, carry, real, reset, direction.reset_carry)
         return (t - 1 if reverse else t + 1, carry), outputs
 
-    start = (jnp.int32(time - 1 if reverse else 0), direction.initial)
+    start = (jnp.asarray(time - 1 if reverse else 0, jnp.int32), direction.initial)
     scanned = (move_axis(inputs, axis, 0), direction.keys)
     if time == 1:
         (_, carry), outputs = body(start, jax.tree.map(lambda v: v[0], scanned))
         outputs = jax.tree.map(lambda v: v[None], outputs)
     else:
+        unroll = 1 if jax.export.is_symbolic_dim(time) else unroll
         (_, carry), outputs = jax.lax.scan(body, start, scanned, reverse=reverse, unroll=unroll)
     ys, carries = move_axis(outputs, 0, axis)
     if layer.every_carry:

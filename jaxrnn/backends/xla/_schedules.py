@@ -47,7 +47,7 @@ class Scan(Backend):
 
     def _single(self, layer: Layer, operands: Operands) -> Outcome:
         cell, (direction,) = layer.cell, operands.directions
-        splits = splits_input(cell) and count_steps(layer, operands) > 1
+        splits = splits_input(cell) and count_steps(layer, operands) != 1
         dense = splits and isinstance(cell, DenseCell)
         if dense:  # widened before the loop, so that their gradients are summed in that width
             params = cast_floats(direction.params, carry_dtype(direction.params))
@@ -108,4 +108,6 @@ def for_cpu(layer: Layer, operands: Operands) -> Scan:
         return Scan(pair=True)
     rows = math.prod(jax.tree.leaves(operands.directions[0].initial)[0].shape[: layer.batch_rank])
     reads = jax.tree.leaves(operands.xs)[0].shape[-1] + layer.cell.out_features
-    return Scan(pair=True, defer=reads >= 16 * rows and count_steps(layer, operands) <= 512)
+    time = count_steps(layer, operands)
+    known = not any(map(jax.export.is_symbolic_dim, (rows, time)))
+    return Scan(pair=True, defer=known and reads >= 16 * rows and time <= 512)

@@ -23,7 +23,7 @@ def where(flags: Bool[Array, "*lead"] | None, chosen: PyTree, otherwise: PyTree)
         return chosen
 
     def choose(a: Array, b: Array) -> Array:
-        return jnp.where(jnp.expand_dims(flags, tuple(range(flags.ndim, a.ndim))), a, b)
+        return jnp.where(jnp.expand_dims(flags, tuple(range(flags.ndim, jnp.ndim(a)))), a, b)
 
     return jax.tree.map(choose, chosen, otherwise)
 
@@ -62,7 +62,7 @@ def masked_step(
     reset_carry: PyTree,
 ) -> tuple[PyTree, PyTree]:
     """Runs ``advance`` from the right carry. Skipped rows keep theirs, and output zero."""
-    start = carry if reset is None else where(reset, reset_carry, carry)
+    start = carry if reset is None else where(both(reset, real), reset_carry, carry)
     new, y = advance(start)
     leaves, structure = jax.tree.flatten(carry)
     new = structure.unflatten(
