@@ -5,28 +5,32 @@ python benchmarks/cpu.py --cases medium --peers flax      # needs only Flax
 """
 
 import argparse
+import contextlib
 import itertools
 import os
 import subprocess
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from cases import BLOCKS, GRID, OFF_GRID, Case
 from contenders import CONTENDERS
 from harness import geometric_mean, race, started
+from tqdm import tqdm
 
 PEERS = ("pytorch", "onnxruntime", "flax")
 MODES = ("forward", "training")
 Times = dict[tuple[Case, str, str], dict[str, float]]
 
 
-def measure_peak() -> float:
-    """The machine's multiply-add peak, in operations per second."""
+@contextlib.contextmanager
+def peak_meter() -> Iterator[Callable[[], float]]:
+    """Gives a function that measures the multiply-add peak, in operations per second."""
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder) / "peak", Path(__file__).with_name("peak.cc")
         flags = ["-O3", "-march=native", "-ffp-contract=fast", "-pthread"]
         subprocess.run(["c++", *flags, source, "-o", program], check=True)
-        return 1e9 * float(subprocess.check_output([program, str(os.cpu_count())]))
+        yield lambda: 1e9 * float(subprocess.check_output([program, str(os.cpu_count())]))
 
 
 def speedup(times: dict[str, float]) -> float:
@@ -68,17 +72,20 @@ def main() -> None:
     cases = [c for c in (OFF_GRID if options.off_grid else GRID) if c.name in options.cases]
     columns = ("jaxrnn", "scan", *dict.fromkeys((*options.peers, "flax")))
 
-    peak, results = measure_peak(), {}
+    peak, results = 0.0, {}
+    with peak_meter() as meter, started({name: CONTENDERS[name] for name in columns}) as workers:
+        for mode, cell, case in tqdm(list(itertools.product(MODES, BLOCKS, cases)), disable=None):
+            results[case, cell, mode] = race(workers, (case, cell, mode), options.rounds)
+            peak = max(peak, meter())  # one low reading would flatter every share
+
     print(f"FMA peak: {peak / 1e9:.0f} GFLOP/s on {os.cpu_count()} cores. Times are in ms.\n")
     print(f"| case | cell | mode | {' | '.join(columns)} | over best peer | of peak |")
     print("|---" * 3 + "|--:" * (len(columns) + 2) + "|")
-    with started({name: CONTENDERS[name] for name in columns}) as workers:
-        for mode, cell, case in itertools.product(MODES, BLOCKS, cases):
-            times = results[case, cell, mode] = race(workers, (case, cell, mode), options.rounds)
-            shown = [f"{1e3 * times[name]:.3g}" if name in times else "" for name in columns]
-            share = case.flops(cell, mode) / times["jaxrnn"] / peak
-            row = [case.name, cell, mode, *shown, f"{speedup(times):.2f}", f"{share:.0%}"]
-            print(f"| {' | '.join(row)} |", flush=True)
+    for (case, cell, mode), times in results.items():
+        shown = [f"{1e3 * times[name]:.3g}" if name in times else "" for name in columns]
+        share = case.flops(cell, mode) / times["jaxrnn"] / peak
+        row = [case.name, cell, mode, *shown, f"{speedup(times):.2f}", f"{share:.0%}"]
+        print(f"| {' | '.join(row)} |")
 
     print()
     for mode in MODES:

@@ -34,7 +34,7 @@ void spin() {
 int main(int, char** argv) {
   const int threads = std::atoi(argv[1]);
   std::vector<double> rates;
-  for (int round = 0; round < 15; ++round) {
+  for (int round = 0; round < 4; ++round) {
     const auto start = std::chrono::steady_clock::now();
     std::vector<std::thread> team;
     for (int i = 0; i < threads; ++i) team.emplace_back(spin);

@@ -38,4 +38,8 @@ def matmul(
 ) -> Float[Array, "*batch n"]:
     """Multiplies in ``dtype`` and sums in at least float32."""
     sums = np.float64 if dtype == np.float64 else np.float32
+    if matrix.shape[0] == 1:
+        # XLA would fuse a product of one term into the gates, at a third of the speed on a CPU.
+        operand = jnp.concatenate([operand, jnp.zeros_like(operand)], axis=-1)
+        matrix = jnp.concatenate([matrix, jnp.zeros_like(matrix)])
     return jnp.matmul(operand.astype(dtype), matrix.astype(dtype), preferred_element_type=sums)

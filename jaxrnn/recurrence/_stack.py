@@ -265,7 +265,7 @@ def _apply(
     initial = _split_carry(net, "carry" if settings.stepping else "initial_carry", initial_carry)
     layers = _passes(net, params, initial, _split_carry(net, "reset_carry", reset_carry))
     call = (net._regularisers, xs, steps, settings, context, key)
-    # None goes layer by layer, which has been the faster wherever measured.
+    # None goes layer by layer: the wavefront has beaten the kernel nowhere that was measured.
     if net.wavefront and not settings.stepping:
         check_call(settings, key)
         if net.num_layers > 1 and settings.time:

@@ -15,8 +15,8 @@ namespace jaxrnn {
 
 constexpr std::size_t kHugePage = 2 << 20;
 
-// A large buffer is usually fresh from the system, and faulting it in 4 KiB at a time can cost a
-// sixth of a training step. This is advice only, so a failure changes nothing.
+// A large buffer is usually fresh from the system, and faulting it in 4 KiB at a time is a large
+// part of a training step. This is advice only, so a failure changes nothing.
 inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
 #ifdef MADV_HUGEPAGE
   if (bytes < kHugePage) return;
