@@ -1,9 +1,8 @@
 // Sigmoid and tanh for bundles of float and double.
 //
 // With fused multiply-adds, both are within 1.5e-7 of the true value over all of float32.
-// They reach their limits exactly,
-// at the infinities too, and pass NaN on. tanh goes through expm1, so it keeps its relative
-// accuracy near zero.
+// They reach their limits exactly, at the infinities too, and pass NaN on. tanh goes through expm1,
+// so it keeps its relative accuracy near zero.
 #pragma once
 
 #include <array>
