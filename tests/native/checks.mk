@@ -6,10 +6,11 @@ FLAGS_asan := -O1 -g1 -march=native -fsanitize=address,undefined -fno-sanitize-r
 FLAGS_tsan := -O1 -g1 -march=native -fsanitize=thread
 FLAGS_wide := -O1 -DJAXRNN_EMULATE_AVX512
 FLAGS_avx2 := -O2 $(AVX2)
+FLAGS_avx512 := -O2 -static $(AVX2) -mavx512f -mavx512bw -mavx512dq -mavx512vl
 FLAGS_baseline := -O2
 FLAGS_aarch64 := -O2 -static
 
-.PHONY: fuzz asan tsan wide emulated endurance
+.PHONY: fuzz asan tsan wide avx512 emulated endurance
 
 build/fuzz-aarch64: CXX := aarch64-linux-gnu-g++
 build/fuzz-%: tests/native/fuzz.cc tests/native/oracle.h $(NATIVE)
@@ -21,6 +22,9 @@ fuzz: build/fuzz-long
 
 asan tsan wide: %: build/fuzz-%
 	$< $(CASES)
+
+avx512: build/fuzz-avx512
+	tests/native/bochs $< $(CASES)
 
 # Haswell has no AVX-512, and Nehalem no AVX at all.
 emulated: build/fuzz-avx2 build/fuzz-baseline build/fuzz-aarch64
