@@ -29,6 +29,7 @@ class Cell(abc.ABC):
     num_feature_axes: Any = 1
     uses_context: bool = False
     uses_key: bool = False
+    _finite_at_zero = False  # whether a step from a carry of zeros is known to be finite
 
     @abc.abstractmethod
     def init(self, key: PRNGKeyArray, in_features: Any) -> PyTree:

@@ -1,10 +1,11 @@
-"""Checks on the fields that cells and stacks are built from."""
+"""Checks on the plain arguments that cells and stacks are built and initialised from."""
 
 import numbers
 import operator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -25,6 +26,20 @@ def check_function(name: str, value: Any) -> None:
     if not callable(value):
         example = "jax.nn.initializers.zeros" if name.endswith("_init") else "jax.nn.relu"
         raise ValueError(f"{name} must be a function such as {example}, got {value!r}.")
+
+
+def check_key(key: Any, *, required: bool = False) -> None:
+    """Raises unless ``key`` is a single JAX key, or ``None`` where that is allowed."""
+    if key is None and not required:
+        return
+    if isinstance(key, jax.Array | np.ndarray):
+        typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        if key.ndim == 0 if typed else key.ndim == 1 and key.dtype == jnp.uint32:
+            return
+        got = f"{key.dtype} of shape {key.shape}"
+    else:
+        got = repr(key)
+    raise ValueError(f"key must be one JAX key, such as jax.random.key(0), got {got}.")
 
 
 def input_width(in_features: Any) -> int:

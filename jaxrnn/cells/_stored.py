@@ -44,6 +44,8 @@ class StoredCell(Cell):
     _: dataclasses.KW_ONLY
     kernel_init: Initializer = _initializers.lecun_normal
 
+    _finite_at_zero = True
+
     def __post_init__(self) -> None:
         _fields.check_positive("features", self.features)
         for field in dataclasses.fields(self):
@@ -56,6 +58,7 @@ class StoredCell(Cell):
 
     def init(self, key: PRNGKeyArray, in_features: Any, *, dtype: Any = jnp.float32) -> Params:
         """Returns new parameters of type ``dtype``, for inputs of width ``in_features``."""
+        _fields.check_key(key, required=True)
         layout = self.layout(_fields.input_width(in_features))
         # Folding in the position keeps an array's values the same whatever options follow it.
         return {

@@ -11,12 +11,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxrnn.cells import GRUCell, LSTMCarry, LSTMCell
 from jaxrnn.cells._dense import DenseCell
-from jaxrnn.cells._fields import check_positive
+from jaxrnn.cells._fields import check_key, check_positive
 from jaxrnn.cells._stored import Params
 from jaxrnn.compat._arguments import floats, matrix, shaped, shaped_or_zeros
 from jaxrnn.compat._steps import pad_steps, read_steps, real_steps, unpad_steps
 from jaxrnn.recurrence import unroll
-from jaxrnn.recurrence._arguments import check_key
 from jaxrnn.recurrence._noise import draw_masks
 from jaxrnn.recurrence._regularisers import apply_dropout
 

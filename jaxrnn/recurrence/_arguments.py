@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxrnn.backends._choice import check_implementation
@@ -69,20 +68,6 @@ def check_cell(name: str, cell: Any) -> None:
             hint = " Run a Stack with its own apply."
         got = f"the class {cell.__name__}" if isinstance(cell, type) else type(cell).__name__
         raise ValueError(f"{name} must be an instance of jaxrnn.Cell, got {got}.{hint}")
-
-
-def check_key(key: Any, *, required: bool = False) -> None:
-    """Raises unless ``key`` is a single JAX key, or ``None`` where that is allowed."""
-    if key is None and not required:
-        return
-    if isinstance(key, jax.Array | np.ndarray):
-        typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-        if key.ndim == 0 if typed else key.ndim == 1 and key.dtype == jnp.uint32:
-            return
-        got = f"{key.dtype} of shape {key.shape}"
-    else:
-        got = repr(key)
-    raise ValueError(f"key must be one JAX key, such as jax.random.key(0), got {got}.")
 
 
 def leading_shape(cell: Cell, xs: PyTree, name: str = "xs") -> tuple[int, ...]:

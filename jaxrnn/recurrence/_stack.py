@@ -8,18 +8,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
-from jaxrnn.backends._layer import Layer, Operands
-from jaxrnn.backends.xla._loop import real_flags
+from jaxrnn.backends.xla._step import mark_real
 from jaxrnn.cells import Cell
 from jaxrnn.cells._carry import show_shapes
-from jaxrnn.cells._fields import batch_tuple, check_positive
+from jaxrnn.cells._fields import batch_tuple, check_key, check_positive
 from jaxrnn.cells._precision import cast_floats
 from jaxrnn.recurrence._arguments import (
     Settings,
     Steps,
     answer_in_kind,
     check_cell,
-    check_key,
     compiled,
     leading_shape,
     read_call,
@@ -303,8 +301,7 @@ def _layer_by_layer(
 ) -> tuple[tuple[PyTree, ...], PyTree]:
     carries, leading, real = [], len(settings.steps_shape), None
     if regularisers.residual:
-        layout = Layer(layers[0][0].cell, (), leading - 1, settings.time_major)
-        real = real_flags(layout, Operands(xs, (), steps.lengths, steps.mask))
+        real = mark_real(steps.lengths, steps.mask, settings.time, settings.time_axis)
     for index, passes in enumerate(layers):
         keys, top = layer_keys(key, index), index == len(layers) - 1
         masks = regularisers.input_masks(

@@ -5,12 +5,12 @@ from typing import Any
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from jaxrnn.cells import Cell
+from jaxrnn.cells._fields import check_key
 from jaxrnn.recurrence._arguments import (
     Settings,
     Steps,
     answer_in_kind,
     check_cell,
-    check_key,
     compiled,
     read_call,
 )

@@ -95,6 +95,7 @@ class _Front(Cell):
         step = bound_step(self.cell, params, context)
         fed = self.regularisers.drop_inputs(x, now.dropped)
         carry, y = masked_step(
+            self.cell,
             lambda start: step(start, fed, now.real, now.key),
             carry,
             now.real,

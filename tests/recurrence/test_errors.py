@@ -69,6 +69,7 @@ MISTAKES = [
     ),
     (lambda: NET.step(TREE, None, XS[:, 0, :1]), r"^x has 1 features \(shape \(5, 1\)\)"),
     (run(cell=NET), "got Stack. Run a Stack with its own apply"),
+    (lambda: CELL.init(0, 2), "key must be one JAX key.*got 0"),
     (lambda: NET.init(None, 2), "key must be one JAX key"),
     (lambda: NET.init(jax.random.key(0), XS.shape), "in_features must be the width"),
     (lambda: Stack(CELL, bidirectional=True).step(TREE, None, XS[:, 0]), "step needs a forward"),

@@ -209,3 +209,32 @@ def test_directions_are_not_confused_by_an_inherited_equality():
     net = jaxrnn.Stack(Scaled(2), bidirectional=True, backward_cell=Scaled(3))
     _, ys = net.apply(net.init(jax.random.key(0), 1), jnp.ones((2, 1)))
     np.testing.assert_array_equal(ys, [[2, 3], [2, 3]])
+
+
+@pytest.mark.parametrize(
+    ("net", "implementation"),
+    [
+        *(
+            pytest.param(jaxrnn.Stack(jaxrnn.LSTMCell(3)), *p.values, id=p.id, marks=p.marks)
+            for p in (SCAN, ACCELERATOR, KERNEL)
+        ),
+        pytest.param(jaxrnn.Stack(jaxrnn.LRUCell(3)), "parallel", id="parallel"),
+        pytest.param(jaxrnn.Stack(jaxrnn.GRUCell(3), zoneout=0.5), None, id="zoneout"),
+        pytest.param(
+            jaxrnn.Stack(jaxrnn.GRUCell(3), num_layers=2, wavefront=True), None, id="wavefront"
+        ),
+    ],
+)
+def test_a_carry_that_only_skipped_steps_see_reaches_no_gradient(net, implementation):
+    xs = np.random.default_rng(0).standard_normal((2, 3, 2), np.float32)
+    options = {"mask": [[0, 0, 0], [0, 1, 1]], "resets": [[0, 0, 0], [0, 1, 0]]}
+    options |= {"implementation": implementation, "key": jax.random.key(0)}
+
+    @jax.jit
+    @jax.grad
+    def gradient(params, fill):
+        carry = jax.tree.map(lambda v: v + fill, net.initial_carry((2,)))
+        return net.apply(params, xs, initial_carry=carry, **options)[1].sum()
+
+    params = random_params(net, 2)
+    assert_close(gradient(params, NAN), gradient(params, 0.0))

@@ -9,7 +9,7 @@ from jaxtyping import Array, PyTree
 
 from jaxrnn.backends._derivatives import graft
 from jaxrnn.backends._layer import Layer, Operands, Outcome, count_steps
-from jaxrnn.backends.xla._step import both, masked_step
+from jaxrnn.backends.xla._step import both, mark_real, masked_step
 
 
 def read_in_place(whole: PyTree, scanned: PyTree, take: Callable[[Array], Array]) -> PyTree:
@@ -33,13 +33,8 @@ def move_axis(tree: PyTree, source: int, destination: int) -> PyTree:
 
 
 def real_flags(layer: Layer, operands: Operands) -> Array | None:
-    """Marks the real steps, shaped like the mask; ``None`` if all are."""
-    if operands.lengths is None:
-        return operands.mask
-    lengths = jnp.expand_dims(operands.lengths, layer.time_axis)
-    others = tuple(axis for axis in range(lengths.ndim) if axis != layer.time_axis)
-    steps = jnp.arange(count_steps(layer, operands), dtype=jnp.int32)
-    return both(jnp.expand_dims(steps, others) < lengths, operands.mask)
+    """:func:`mark_real` for a call."""
+    return mark_real(operands.lengths, operands.mask, count_steps(layer, operands), layer.time_axis)
 
 
 def loop(
@@ -61,7 +56,7 @@ def loop(
             new, y = step(carry, x, real, key)
             return new, (y, jax.tree.leaves(new) if layer.every_carry else None)
 
-        carry, outputs = masked_step(advance, carry, real, reset, direction.reset_carry)
+        carry, outputs = masked_step(layer.cell, advance, carry, real, reset, direction.reset_carry)
         return (t - 1 if reverse else t + 1, carry), outputs
 
     start = (jnp.asarray(time - 1 if reverse else 0, jnp.int32), direction.initial)

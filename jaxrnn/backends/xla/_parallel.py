@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, PyTree
 
 from jaxrnn.backends._layer import Backend, Direction, Layer, Operands, Outcome, count_steps
 from jaxrnn.backends.xla._loop import real_flags
-from jaxrnn.backends.xla._step import both, fill_padding, where
+from jaxrnn.backends.xla._step import both, fill_idle, fill_padding, where
 from jaxrnn.cells import LinearCell
 from jaxrnn.cells._base import splits_input
 from jaxrnn.cells._linear import affine
@@ -83,7 +83,8 @@ def _run(
     steps = _Span(a, affine(a, start, b), resets)
     states = jax.lax.associative_scan(_compose, steps, reverse=reverse, axis=axis).b
 
-    carries, ys = cell._to_carry(states), cell.readout(direction.params, states, xs)
+    carries = cell._to_carry(states)
+    ys = cell.readout(direction.params, fill_idle(cell, states, real), xs)
     last = 0 if reverse else time - 1
     carry = jax.tree.map(lambda v: jax.lax.index_in_dim(v, last, axis, keepdims=False), carries)
     outputs = (ys, carries if layer.every_carry else None)

@@ -28,6 +28,15 @@ def where(flags: Bool[Array, "*lead"] | None, chosen: PyTree, otherwise: PyTree)
     return jax.tree.map(choose, chosen, otherwise)
 
 
+def mark_real(lengths: Array | None, mask: Array | None, time: int, axis: int) -> Array | None:
+    """Marks the real steps, with time along ``axis`` as in the mask; ``None`` if all are."""
+    if lengths is None:
+        return mask
+    lengths = jnp.expand_dims(lengths, axis)
+    others = tuple(other for other in range(lengths.ndim) if other != axis)
+    return both(jnp.expand_dims(jnp.arange(time, dtype=jnp.int32), others) < lengths, mask)
+
+
 def fill_padding(cell: Cell, x: PyTree, real: Bool[Array, "*lead"] | None) -> PyTree:
     """Replaces the input of skipped steps with the cell's padding input."""
     if real is None:
@@ -35,6 +44,16 @@ def fill_padding(cell: Cell, x: PyTree, real: Bool[Array, "*lead"] | None) -> Py
     # The hook sees zeros, so that padding cannot reach it even if it computes on its argument.
     filler = cell.padding_input(jax.tree.map(jnp.zeros_like, x))
     return where(real, x, jax.tree.map(lambda v, f: jnp.asarray(f, v.dtype), x, filler))
+
+
+def fill_idle(cell: Cell, carry: PyTree, real: Bool[Array, "*lead"] | None) -> PyTree:
+    """Replaces the carry that skipped steps read with zeros, if the cell is safe there.
+
+    A NaN in a row that is only passed through would otherwise reach the weights' gradients.
+    """
+    if not cell._finite_at_zero:
+        return carry
+    return where(real, carry, jax.tree.map(jnp.zeros_like, carry))
 
 
 def step_keywords(cell: Cell, context: PyTree, key: Any) -> dict[str, Any]:
@@ -55,6 +74,7 @@ def bound_step(cell: Cell, params: PyTree, context: PyTree) -> Callable[..., Any
 
 
 def masked_step(
+    cell: Cell,
     advance: Advance,
     carry: PyTree,
     real: Bool[Array, "*batch"] | None,
@@ -63,7 +83,7 @@ def masked_step(
 ) -> tuple[PyTree, PyTree]:
     """Runs ``advance`` from the right carry. Skipped rows keep theirs, and output zero."""
     start = carry if reset is None else where(both(reset, real), reset_carry, carry)
-    new, y = advance(start)
+    new, y = advance(fill_idle(cell, start, real))
     leaves, structure = jax.tree.flatten(carry)
     new = structure.unflatten(
         jnp.asarray(n, old.dtype) for n, old in zip(jax.tree.leaves(new), leaves, strict=True)
