@@ -11,10 +11,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
-from cases import Case
 from contenders import Runner
 
-Builder = Callable[[Case, str, str], Runner | None]
+Problem = tuple[Any, ...]  # a builder's arguments
+Builder = Callable[..., Runner | None]
 
 
 def seconds_per_call(call: Callable[[], Any], budget: float = 0.03) -> float:
@@ -60,7 +60,7 @@ class Worker:
         self.process.start()
         theirs.close()
 
-    def ask(self, problem: tuple[Case, str, str] | None = None) -> Any:
+    def ask(self, problem: Problem | None = None) -> Any:
         """Builds a problem and returns its result, or times the one built."""
         assert self.process.pid is not None
         os.kill(self.process.pid, signal.SIGCONT)
@@ -75,6 +75,8 @@ def started(builders: Mapping[str, Builder]) -> Iterator[dict[str, Worker]]:
     """Starts a worker per contender, and ends them all on the way out."""
     for name in [name for name in os.environ if name.startswith("OPENBLAS_")]:
         del os.environ[name]
+    # Left free, PyTorch's spinning threads can wake on one core, and then take many times as long.
+    os.environ["OMP_PROC_BIND"] = "true"
     workers = {name: Worker(build) for name, build in builders.items()}
     try:
         yield workers
@@ -86,7 +88,7 @@ def started(builders: Mapping[str, Builder]) -> Iterator[dict[str, Worker]]:
 
 def race(
     workers: Mapping[str, Worker],
-    problem: tuple[Case, str, str],
+    problem: Problem,
     rounds: int,
     tolerance: float = 1e-4,
 ) -> dict[str, float]:

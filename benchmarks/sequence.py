@@ -5,18 +5,16 @@ Run ``python benchmarks/sequence.py`` on a quiet machine. It needs the ``bench``
 
 import argparse
 import functools
-import statistics
-import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-import torch
+from contenders import Runner
+from harness import race, seconds_per_call, started
 
 from jaxrnn import sequence
 
-# (batch, time, features, taps)
+Shape = tuple[int, int, int, int]  # batch, time, features, taps
 CONV_SHAPES = [(16, 200, 128, 3), (32, 500, 256, 5), (16, 300, 512, 20)]
 FEATURES, TAPS = 16, 5
 
@@ -25,53 +23,37 @@ def normal(*shape: int) -> np.ndarray:
     return np.random.default_rng(shape).standard_normal(shape, dtype=np.float32)
 
 
-def milliseconds(call: Callable[[], Any], repeats: int) -> float:
-    """Returns the median time of a call, after one that warms it up."""
-    times = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        jax.block_until_ready(call())
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times[1:])
+def our_conv(shape: Shape, mode: str) -> Runner:
+    """``row_conv``. Training is ``sum(y**2)``, with gradients for the input and the kernel."""
+    arguments = jax.device_put((normal(*shape[:3]), normal(shape[3], shape[2])))
+    training = jax.grad(lambda x, w: (sequence.row_conv(x, w) ** 2).sum(), (0, 1))
+    step = jax.jit(training if mode == "training" else sequence.row_conv)
+
+    def call() -> Any:
+        return jax.block_until_ready(step(*arguments))
+
+    return Runner(call, lambda: np.asarray(jax.tree.leaves(call())[0]))
 
 
-def compare_row_conv(shape: tuple[int, int, int, int], repeats: int) -> None:
-    """Checks that both libraries agree, then times each in its own layout."""
+def torch_conv(shape: Shape, mode: str) -> Runner:
+    """``conv1d``, which gets its input channels-first and already padded, at no cost."""
+    import torch
+
     batch, steps, features, taps = shape
-    x, kernel = normal(batch, steps, features), normal(taps, features)
-    ours = jax.device_put((x, kernel))
-    # PyTorch gets its input channels-first and already padded, at no cost.
-    x_torch = np.pad(x.transpose(0, 2, 1), [(0, 0), (0, 0), (0, taps - 1)])
-    theirs = [
-        torch.tensor(np.ascontiguousarray(array), requires_grad=True)
-        for array in (x_torch, kernel.T[:, None])
+    x = np.pad(normal(batch, steps, features).transpose(0, 2, 1), [(0, 0), (0, 0), (0, taps - 1)])
+    arguments = [
+        torch.tensor(np.ascontiguousarray(array), requires_grad=mode == "training")
+        for array in (x, normal(taps, features).T[:, None])
     ]
 
-    forward = jax.jit(sequence.row_conv)
-    training = jax.jit(jax.grad(lambda x, w: (sequence.row_conv(x, w) ** 2).sum(), (0, 1)))
+    def call() -> torch.Tensor:
+        y = torch.nn.functional.conv1d(*arguments, groups=features)
+        return torch.autograd.grad(y.square().sum(), arguments)[0] if mode == "training" else y
 
-    def conv1d() -> torch.Tensor:
-        return torch.nn.functional.conv1d(*theirs, groups=features)
-
-    def torch_training() -> tuple[torch.Tensor, ...]:
-        return torch.autograd.grad(conv1d().square().sum(), theirs)
-
-    torch_forward = torch.no_grad()(conv1d)
-    dx, dkernel = torch_training()
-    wanted = torch_forward().mT, dx[..., :steps].mT, dkernel[:, 0].T
-    for got, want in zip((forward(*ours), *training(*ours)), wanted, strict=True):
-        np.testing.assert_allclose(got, want.numpy(), rtol=0, atol=1e-4 * float(want.abs().max()))
-
-    for name, step, torch_step in (
-        ("forward", forward, torch_forward),
-        ("training", training, torch_training),
-    ):
-        a = milliseconds(functools.partial(step, *ours), repeats)
-        b = milliseconds(torch_step, repeats)
-        print(f"| {shape} | {name} | {a:.2f} | {b:.2f} | {a / b:.2f} |")
+    return Runner(call, lambda: call()[..., :steps].mT.numpy())
 
 
-def compare_layouts(longest: int, short: int, repeats: int) -> None:
+def compare_layouts(longest: int, short: int) -> None:
     """Times each operation on one long sequence among short ones, and on the same rows even."""
     rows = longest + 10 * short
     values, kernel = normal(rows, FEATURES), normal(TAPS, FEATURES)
@@ -93,7 +75,8 @@ def compare_layouts(longest: int, short: int, repeats: int) -> None:
             size = sum(
                 getattr(memory, f"{part}_size_in_bytes") for part in ("argument", "temp", "output")
             )
-            taken = milliseconds(functools.partial(compiled, x, seq_lengths=lengths), repeats)
+            run = functools.partial(compiled, x, seq_lengths=lengths)
+            taken = 1e3 * seconds_per_call(lambda run=run: jax.block_until_ready(run()), budget=0.3)
             cells.append(f"{taken:.2f} ms, {size / 1e6:.1f} MB")
         print(f"| {name} | {' | '.join(cells)} |")
 
@@ -104,15 +87,18 @@ def main() -> None:
     tiny = parser.parse_args().tiny
     longest, short = (20, 5) if tiny else (2000, 1000)
 
-    print(f"Row convolution in float32: JAX {jax.__version__}, PyTorch {torch.__version__}\n")
-    print("| (B, T, D, K) | Pass | jaxrnn, ms | conv1d, ms | Ratio |\n|---|---|---|---|---|")
-    for shape in [(2, 9, 4, 3)] if tiny else CONV_SHAPES:
-        compare_row_conv(shape, repeats=1 if tiny else 15)
+    print("| (B, T, D, K) | Pass | row_conv, ms | conv1d, ms | Ratio |\n|---|---|---|---|---|")
+    with started({"jaxrnn": our_conv, "pytorch": torch_conv}) as workers:
+        for shape in [(2, 9, 4, 3)] if tiny else CONV_SHAPES:
+            for mode in ("forward", "training"):
+                ours, theirs = race(workers, (shape, mode), rounds=1 if tiny else 11).values()
+                times = f"{1e3 * ours:.2f} | {1e3 * theirs:.2f}"
+                print(f"| {shape} | {mode} | {times} | {ours / theirs:.2f} |")
 
     print(f"\nOne sequence of {longest} steps among {short} of 10, with {FEATURES} features.")
     print("Memory is the compiled program's input, scratch and output.\n")
     print("| Operation | Ragged | Ragged, equal lengths | Padded |\n|---|---|---|---|")
-    compare_layouts(longest, short, repeats=1 if tiny else 5)
+    compare_layouts(longest, short)
 
 
 if __name__ == "__main__":

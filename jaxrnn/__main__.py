@@ -5,7 +5,8 @@ import platform
 
 import jax
 
-from jaxrnn.backends.cpu import CpuKernel, instruction_sets
+from jaxrnn._native import instruction_sets
+from jaxrnn.backends.cpu import CpuKernel
 from jaxrnn.backends.cuda import CudaKernel
 
 

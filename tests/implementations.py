@@ -2,9 +2,9 @@
 
 import pytest
 
+from jaxrnn._native import instruction_sets, library_path
 from jaxrnn.backends import xla
-from jaxrnn.backends._kernel import library_path
-from jaxrnn.backends.cpu import CpuKernel, instruction_sets
+from jaxrnn.backends.cpu import CpuKernel
 
 _MISSING = CpuKernel().unavailable()
 needs_kernel = pytest.mark.skipif(bool(_MISSING), reason=str(_MISSING))

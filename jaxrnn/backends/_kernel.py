@@ -1,13 +1,10 @@
 """What the native backends share: which cells they know, and the way to the primitive."""
 
 import abc
-import ctypes
 import dataclasses
 import functools
-import importlib.metadata
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,24 +18,6 @@ from jaxrnn.backends.xla._loop import move_axis
 from jaxrnn.cells import Cell, GRUCell, LSTMCell, SimpleCell
 from jaxrnn.cells._activations import standard_name
 from jaxrnn.cells._precision import carry_dtype, cast_floats, product_dtype
-
-
-def library_path(name: str) -> Path:
-    """Where the install put a native library. That is outside the sources in an editable one."""
-    return Path(
-        str(importlib.metadata.distribution("jaxrnn").locate_file(f"jaxrnn/backends/lib/{name}.so"))
-    )
-
-
-@functools.cache
-def register(path: Path, platform: str) -> str:
-    """Loads a library's handler, and returns the name to call it by."""
-    # A handler that the runtime refuses breaks its whole backend if registered before it starts.
-    jax.devices(platform)
-    target = f"jaxrnn_{path.stem}"
-    handler = jax.ffi.pycapsule(ctypes.CDLL(str(path)).jaxrnn_layer)
-    jax.ffi.register_ffi_target(target, handler, "CUDA" if platform == "cuda" else platform)
-    return target
 
 
 def native_cell(cell: Cell) -> str | None:

@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Int32, Num
 
 from jaxrnn.sequence._arrays import keep, take_steps
+from jaxrnn.sequence._native_taps import on_kernel
 
 # Steps whose products are added in registers before the kernel's gradient is reduced.
 _BLOCK = 16
@@ -46,6 +47,7 @@ def _fenced(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 @jax.custom_jvp
+@on_kernel
 @_fenced
 def weigh_ahead(
     x: Num[Array, "*batch time features"],

@@ -10,10 +10,52 @@
 
 #include "../../jaxrnn/backends/cpu/backward.h"
 #include "../../jaxrnn/backends/cpu/forward.h"
+#include "../../jaxrnn/backends/cpu/row_conv.h"
 #include "oracle.h"
 
 using namespace jaxrnn;
 using oracle::Number;
+
+// Calls run(schedule) with helpers that come at once, on another thread, or too late.
+template <class Run>
+void with_pool(std::mt19937& random, Run run) {
+  std::vector<std::thread> pool;
+  std::vector<std::function<void()>> late;
+  run([&](std::function<void()> work) {
+    if (const unsigned fate = random() % 10; fate == 0)
+      work();
+    else if (fate < 5 && pool.size() < 3)
+      pool.emplace_back(work);
+    else
+      late.push_back(work);
+  });
+  for (auto& thread : pool) thread.join();
+  for (auto& work : late) work();
+}
+
+// Small integers make every sum exact. Now and then a call is large enough to be shared.
+bool row_conv_passes(unsigned seed) {
+  std::mt19937 random(seed);
+  const Index steps = random() % (seed % 50 ? 40 : 4000), taps = 1 + random() % 24,
+              features = 1 + random() % 150;
+  std::vector<float> x(steps * features), kernel(taps * features), y(x.size(), NAN);
+  for (auto* values : {&x, &kernel}) {
+    for (float& value : *values) value = random() % 64;
+  }
+  std::vector<std::int32_t> remaining(steps);
+  std::int32_t left = -2;
+  for (std::int32_t& count : remaining) count = left = left > -2 ? left - 1 : int(random() % 60);
+  const RowConv call{steps, taps, features, x.data(), kernel.data(), remaining.data(), y.data()};
+  with_pool(random, [&](const Schedule& schedule) { call.run(4, schedule); });
+  for (Index i = 0; i < steps * features; ++i) {
+    const Index t = i / features;
+    for (Index k = 0; k < taps && k < remaining[t] && t + k < steps; ++k) {
+      y[i] -= kernel[k * features + i % features] * x[i + k * features];
+    }
+    if (y[i] != 0) return std::puts("row convolution is wrong"), false;
+  }
+  return true;
+}
 
 template <class T>
 class Trial {
@@ -168,23 +210,13 @@ class Trial {
         s.resets.empty() ? nullptr : reinterpret_cast<const bool*>(s.resets.data());
   }
 
-  // Helpers come at once, late or never, and the two passes divide the work differently.
+  // The two passes divide the work differently.
   template <class Loop>
   void run(std::vector<Side>& sides, Direction<T> Side::* pass) {
     p_.directions.clear();
     for (Side& side : sides) p_.directions.push_back(side.*pass);
-    std::vector<std::thread> pool;
-    std::vector<std::function<void()>> late;
-    run_tasks<Loop>(p_, {int(size(6, 64)), int(pick(0, 4))}, [&](std::function<void()> work) {
-      if (const Index fate = pick(0, 9); fate == 0)
-        work();
-      else if (fate < 5 && pool.size() < 3)
-        pool.emplace_back(work);
-      else
-        late.push_back(work);
-    });
-    for (auto& thread : pool) thread.join();
-    for (auto& work : late) work();
+    const Threads threads{int(size(6, 64)), int(pick(0, 4))};
+    with_pool(random_, [&](const Schedule& schedule) { run_tasks<Loop>(p_, threads, schedule); });
   }
 
   // Fills the results' `exact`, and returns how near a relu came to its kink.
@@ -266,7 +298,7 @@ int main(int count, char** arguments) {
   for (unsigned seed = first; seed < first + cases; ++seed) {
     const bool passed = seed % 4 == 3 ? Trial<double>(seed, Storage::kFull).passes()
                                       : Trial<float>(seed, Storage(seed % 4)).passes();
-    if (!passed) ++failed, std::printf("  at seed %u\n", seed);
+    if (!passed || !row_conv_passes(seed)) ++failed, std::printf("  at seed %u\n", seed);
   }
   std::printf("%u passed, %u failed\n", cases - failed, failed);
   return failed > 0;

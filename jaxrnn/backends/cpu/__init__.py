@@ -1,5 +1,5 @@
 """C++ kernels for the CPU."""
 
-from jaxrnn.backends.cpu._kernel import CpuKernel, instruction_sets
+from jaxrnn.backends.cpu._kernel import CpuKernel
 
-__all__ = ["CpuKernel", "instruction_sets"]
+__all__ = ["CpuKernel"]

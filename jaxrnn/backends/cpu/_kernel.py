@@ -1,6 +1,5 @@
 """Loads the CPU kernels, and hands them a call's arrays under the names of ``binding.cc``."""
 
-import ctypes
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -12,24 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxrnn.backends._kernel import (
-    Kernel,
-    call_by_name,
-    library_path,
-    native_cell,
-    register,
-    saved_width,
-)
+from jaxrnn._native import LOAD_ERRORS, cpu_library, register
+from jaxrnn.backends._kernel import Kernel, call_by_name, native_cell, saved_width
 from jaxrnn.backends._layer import Direction, Layer, Operands, Outcome
 from jaxrnn.backends._names import name_carry, name_outcomes, read_carry, read_outcomes
-
-
-@functools.cache
-def instruction_sets() -> tuple[str, ...]:
-    """The builds that this CPU can run, fastest first."""
-    detect = ctypes.CDLL(str(library_path("cpu_detect"))).jaxrnn_instruction_sets
-    detect.restype = ctypes.c_char_p
-    return tuple(detect().decode().split())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,12 +34,12 @@ class CpuKernel(Kernel):
     slices: int = 0
 
     def _target(self) -> str:
-        return register(self.library or library_path(f"cpu_{instruction_sets()[0]}"), "cpu")
+        return register(self.library or cpu_library(), "cpu")
 
     def unavailable(self) -> str | None:
         try:
             self._target()
-        except (ImportError, OSError, AttributeError, RuntimeError) as error:
+        except LOAD_ERRORS as error:
             return (
                 f"the CPU kernels did not load ({error}); they are compiled when jaxrnn is "
                 "installed, so install a C++17 compiler and then jaxrnn again, with --no-cache-dir"

@@ -1,10 +1,12 @@
-// The custom call: checks XLA's buffers, describes them as a Problem, and runs it on XLA's pool.
+// The custom calls: each checks XLA's buffers, describes them to a kernel, and runs it on XLA's
+// pool.
 
 #include <string>
 
 #include "../buffers.h"
 #include "backward.h"
 #include "forward.h"
+#include "row_conv.h"
 
 namespace jaxrnn {
 namespace {
@@ -133,6 +135,10 @@ void run(Buffers& buffers, const Options& options, Threads threads, const Schedu
   }
 }
 
+Schedule schedule_on(ffi::ThreadPool& pool) {
+  return [&](std::function<void()> work) { pool.Schedule(std::move(work)); };
+}
+
 // `workers` and `slices` are 0 but in tests, which set the division of the work with them.
 ffi::Error call(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                 std::string_view names, std::string_view cell,
@@ -147,15 +153,30 @@ ffi::Error call(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::Remaini
     const Options options{cell, reverse, backward, time_major};
     const Threads threads{int(std::clamp<Index>(workers ? workers : pool.num_threads(), 1, 1024)),
                           int(std::clamp<Index>(slices, 0, 1024))};
-    const Schedule schedule = [&](std::function<void()> work) { pool.Schedule(std::move(work)); };
     const bool wide = buffers.peek("xs", 4).element_type() == ffi::F64;
-    (wide ? run<double> : run<float>)(buffers, options, threads, schedule);
+    (wide ? run<double> : run<float>)(buffers, options, threads, schedule_on(pool));
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(error.what());
   } catch (const std::bad_alloc&) {
     return {ffi::ErrorCode::kResourceExhausted, "jaxrnn kernel: out of memory for scratch"};
   }
+}
+
+ffi::Error row_conv(ffi::ThreadPool pool, ffi::Buffer<ffi::F32> x, ffi::BufferR2<ffi::F32> kernel,
+                    ffi::Buffer<ffi::S32> remaining, ffi::ResultBuffer<ffi::F32> y) {
+  const Index steps = remaining.element_count(), taps = kernel.dimensions()[0],
+              features = kernel.dimensions()[1];
+  if (Index(x.element_count()) != steps * features || y->element_count() != x.element_count()) {
+    return ffi::Error::InvalidArgument(
+        "jaxrnn kernel: x and y must have a row of kernel's width for each entry of remaining");
+  }
+  prefer_huge_pages(y->typed_data(), y->size_bytes());
+  RowConv{
+      steps,          taps, features, x.typed_data(), kernel.typed_data(), remaining.typed_data(),
+      y->typed_data()}
+      .run(std::max<int>(pool.num_threads(), 1), schedule_on(pool));
+  return ffi::Error::Success();
 }
 
 }  // namespace
@@ -174,4 +195,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxrnn_layer, jaxrnn::call,
                                   .Attr<bool>("time_major")
                                   .Attr<std::int64_t>("workers")
                                   .Attr<std::int64_t>("slices"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxrnn_row_conv, jaxrnn::row_conv,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Arg<xla::ffi::Buffer<xla::ffi::F32>>()
+                                  .Arg<xla::ffi::BufferR2<xla::ffi::F32>>()
+                                  .Arg<xla::ffi::Buffer<xla::ffi::S32>>()
+                                  .Ret<xla::ffi::Buffer<xla::ffi::F32>>());
 #pragma GCC visibility pop

@@ -11,6 +11,7 @@
 
 #include "problem.h"
 #include "product.h"
+#include "team.h"
 
 namespace jaxrnn {
 
@@ -93,9 +94,8 @@ class Plan {
   static constexpr int kMostSlices = 16;
 
   // Costs, in vector multiply-adds, two of which take a cycle.
-  static constexpr double kWakeCost = 250e3;  // the least work that is worth waking a thread for
-  static constexpr double kMeetCost = 1500;   // slices meeting once
-  static constexpr double kPackCost = 16;  // packing a vector of weights, or summing its gradient
+  static constexpr double kMeetCost = 1500;  // slices meeting once
+  static constexpr double kPackCost = 16;    // packing a vector of weights, or summing its gradient
   static constexpr double kNearBytes = 400e3;           // weights that stay in a core's own cache
   static constexpr double kNearRows = 2, kFarRows = 5;  // fewer rows than this wait for the weights
 

@@ -18,6 +18,9 @@ namespace jaxrnn {
 // Runs a function on some other thread, at some time; or at once, or never.
 using Schedule = std::function<void(std::function<void()>)>;
 
+// The least work that is worth waking a thread for, in vector multiply-adds.
+constexpr double kWakeCost = 250e3;
+
 inline void relax(int& spins) {
   if (spins >= 256) return std::this_thread::yield();
   ++spins;

@@ -12,12 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxrnn._native import library_path, register
 from jaxrnn.backends._kernel import (
     Kernel,
     call_by_name,
-    library_path,
     native_cell,
-    register,
     saved_width,
 )
 from jaxrnn.backends._layer import Direction, Layer, Operands, Outcome

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 import pytest
 
+from jaxrnn._native import instruction_sets
 from jaxrnn.backends._kernel import call_by_name
-from jaxrnn.backends.cpu import CpuKernel, instruction_sets
+from jaxrnn.backends.cpu import CpuKernel
 from tests.implementations import needs_kernel
 
 pytestmark = needs_kernel
