@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import signal
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -39,19 +38,31 @@ def geometric_mean(values: Iterable[float]) -> float:
     return statistics.geometric_mean(values)
 
 
+def _settle(interval: float = 0.01, patience: float = 30) -> None:
+    """Returns once this process is asleep. Thread pools spin for a while after their work."""
+    for _ in range(round(patience / interval)):
+        before = time.process_time()
+        time.sleep(interval)
+        if time.process_time() - before < interval / 10:
+            return
+    raise SystemExit(f"a contender's threads were still busy {patience} s after its turn")
+
+
 def _serve(build: Builder, pipe: Connection) -> None:
     runner = None
     while True:
         problem = pipe.recv()
         if problem is not None:
             runner = build(*problem)
-            pipe.send(runner and runner.check())
-        elif runner is not None:
-            pipe.send(seconds_per_call(runner.call))
+            answer = runner and runner.check()
+        else:
+            answer = runner and seconds_per_call(runner.call)
+        _settle()
+        pipe.send(answer)
 
 
 class Worker:
-    """A contender's process. It is stopped between turns, since idle thread pools spin."""
+    """A contender's process, which answers only once its threads are at rest."""
 
     def __init__(self, build: Builder) -> None:
         context = multiprocessing.get_context("spawn")
@@ -62,12 +73,8 @@ class Worker:
 
     def ask(self, problem: Problem | None = None) -> Any:
         """Builds a problem and returns its result, or times the one built."""
-        assert self.process.pid is not None
-        os.kill(self.process.pid, signal.SIGCONT)
         self.pipe.send(problem)
-        answer = self.pipe.recv()
-        os.kill(self.process.pid, signal.SIGSTOP)
-        return answer
+        return self.pipe.recv()
 
 
 @contextlib.contextmanager
