@@ -186,6 +186,14 @@ class Backward {
     zero_skipped(p_, block, slice, plan_.slices, d.d_xs, p_.inputs);
   }
 
+  // The rows of a step lie far apart, which defeats the hardware's prefetcher. This fetches whole
+  // rows, so it suits only a task that is not sliced.
+  JAXRNN_INLINE void prefetch_step(const Direction<T>& d, const T* saved, Index at) const {
+    prefetch(saved, p_.saved_width() * sizeof(T));
+    if (d.ys) d.ys.prefetch(at * p_.outputs, p_.outputs);
+    if (d.d_weights.input_kernel) p_.xs.prefetch(at * p_.inputs, p_.inputs);
+  }
+
   // The pointwise part of one stage of step k.
   void step(const Task& task, Block block, Slice& s, Index k, Place place) {
     const Direction<T>& d = p_.directions[task.direction];
@@ -201,6 +209,8 @@ class Backward {
       row.h = saved + s.outputs.begin;
       if (last) {
         const Index at = s.steps[i] = s.cursors.advance(r);
+        if (k > 0 && plan_.slices == 1)
+          prefetch_step(d, saved - p_.saved_width(), s.cursors.peek(r));
         if (d.ys) d.ys.add_to(at * p_.outputs + s.outputs.begin, s.outputs.size, s.d_h[r]);
         for_state(s, r, [&](T* cotangent, Range own, Index width, auto part) JAXRNN_LAMBDA {
           if (d.every.*part) add(d.every.*part + at * width + own.begin, own.size, cotangent);

@@ -150,6 +150,9 @@ class Forward {
       const T* h = entering(r) + s.outputs.begin;
       if (d.saved) {
         T* saved = d.saved + (block.sequences[r].row * p_.time + k) * p_.saved_width();
+        if (last && plan_.slices == 1 && k + 1 < block.sequences[r].steps) {
+          prefetch(saved + p_.saved_width(), p_.saved_width() * sizeof(T));
+        }
         if (stage == 0) copy(h, s.outputs.size, saved + s.outputs.begin);
         row.saved = saved + outputs + s.units.begin;
       }

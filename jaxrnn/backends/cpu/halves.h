@@ -125,6 +125,10 @@ struct Stored {
     }
   }
 
+  JAXRNN_INLINE void prefetch(Index start, Index count) const {
+    jaxrnn::prefetch(address(start), address(start + count) - address(start));
+  }
+
   void zero(Index start, Index count) const {
     std::memset(address(start), 0, address(start + count) - address(start));
   }

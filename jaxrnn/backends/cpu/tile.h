@@ -49,6 +49,10 @@ JAXRNN_INLINE void one_tile(const Tiles<T>& t, const T* a, const T* b, T* c, con
   Vec<T> sums[kRows][kPanels] = {};
   const Index a_row = t.a_row, a_step = t.a_step, b_panel = t.b_panel, b_step = t.b_step;
   if (t.depth < 1) __builtin_unreachable();
+  if (base == c) {  // a running sum, such as a weight's gradient, has often left the cache
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) prefetch(c + r * t.c_row, kPanels * kVectorBytes);
+  }
 #pragma GCC unroll 4
   for (Index left = t.depth; left > 0; --left, a += a_step, b += b_step) {
     Vec<T> columns[kPanels];

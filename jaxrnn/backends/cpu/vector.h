@@ -151,6 +151,14 @@ JAXRNN_INLINE void add(const T* from, Index count, T* to) {
   });
 }
 
+// Asks for memory that is needed soon, so that its cache misses overlap with other work.
+JAXRNN_INLINE void prefetch(const void* from, Index bytes) {
+  constexpr int kForReading = 0, kSecondLevel = 2;
+  for (Index at = 0; at < bytes; at += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(from) + at, kForReading, kSecondLevel);
+  }
+}
+
 template <class T>
 JAXRNN_INLINE void clear(T* to, Index count) {
   std::memset(to, 0, count * sizeof(T));

@@ -53,6 +53,9 @@ class Cursors {
     return at;
   }
 
+  // Where advance() will start to look, if the row has a step left.
+  Index peek(Index r) const { return next_[r]; }
+
  private:
   Index* next_ = nullptr;
   const bool* mask_ = nullptr;
