@@ -48,12 +48,10 @@ template <class T>
 std::vector<Function<T>> functions() {
   constexpr bool kSingle = std::is_same_v<T, float>;
   constexpr double kLibm = 8;  // in ulp; it only has to show that the right function was called
-#define FUNCTION(name, truth, measure, bound)                                                      \
-  Function<T> {                                                                                    \
-#name, [](const V <T>& x) { return jaxrnn::name(x); },                                         \
-                                                        [](Wide <T> x) { return truth(x); },       \
-                                                                                          measure, \
-                                                                                          (bound)  \
+#define OURS(name) #name, [](const V <T>& x) { return jaxrnn::name(x); }
+#define FUNCTION(name, truth, measure, bound)                      \
+  {                                                                \
+    OURS(name), [](Wide<T> x) { return truth(x); }, measure, bound \
   }
   return {
       FUNCTION(sigmoid, true_sigmoid, kAbsolute, kSingle ? 1.5e-7 : 3e-16),
@@ -67,13 +65,13 @@ std::vector<Function<T>> functions() {
       FUNCTION(sin, std::sin, kUlp, kSingle ? 2.5 : kLibm),
       FUNCTION(cos, std::cos, kUlp, kSingle ? 2.5 : kLibm),
       // Rounding a wider root a second time could move it.
-      FUNCTION(
-          sqrt, [](T x) -> Wide<T> { return std::sqrt(x); }, kExact, 0),
+      {OURS(sqrt), [](Wide<T> x) -> Wide<T> { return std::sqrt(T(x)); }, kExact, 0},
       FUNCTION(floor, std::floor, kExact, 0),
       FUNCTION(ceil, std::ceil, kExact, 0),
       FUNCTION(nearest, std::nearbyint, kExact, 0),
   };
 #undef FUNCTION
+#undef OURS
 }
 
 // Infinite where a NaN, an infinity, a limit or the sign of a zero is wrong.
