@@ -5,6 +5,7 @@ library only when built, so that a process holds no other's threads.
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -58,6 +59,14 @@ def ours(
     return jitted(forward, weights(case, cell), jnp.asarray(inputs(case), dtype), case, mode)
 
 
+def released(folder: str, case: Case, cell: str, mode: str) -> Runner:
+    """The same on another version of jaxrnn, which ``pip install --target`` has put in ``folder``."""
+    # An editable install has an import hook, which comes before the path.
+    sys.meta_path[:] = [hook for hook in sys.meta_path if "jaxrnn" not in type(hook).__module__]
+    sys.path.insert(0, folder)
+    return ours(case, cell, mode)
+
+
 def flax_cell(cell: str, features: int) -> Any:
     """Flax's fastest cell of a kind."""
     import flax.linen as nn
@@ -101,6 +110,48 @@ def flax(case: Case, cell: str, mode: str) -> Runner:
         return jnp.where((jnp.arange(case.time)[:, None] < lengths[None])[..., None], xs, 0)
 
     call, check = jitted(forward, params, inputs(case).swapaxes(0, 1).copy(), case, mode)
+    return Runner(call, lambda: check().swapaxes(0, 1))
+
+
+def hoisted(case: Case, cell: str, mode: str) -> Runner:
+    """A time-major ``lax.scan`` as a careful user writes it, with the input's product before it."""
+    import jax
+    import jax.numpy as jnp
+    from jax.nn import sigmoid
+
+    def lstm(p: Any, carry: Any, gates: Any) -> tuple[Any, Any]:
+        i, f, g, o = jnp.split(gates + carry[1] @ p["recurrent_kernel"], 4, -1)
+        c = sigmoid(f) * carry[0] + sigmoid(i) * jnp.tanh(g)
+        return c, sigmoid(o) * jnp.tanh(c)
+
+    def gru(p: Any, carry: Any, gates: Any) -> tuple[Any]:
+        a, u = jnp.split(gates, 3, -1), jnp.split(carry[0] @ p["recurrent_kernel"], 3, -1)
+        n = jnp.tanh(a[2] + sigmoid(a[0] + u[0]) * (u[2] + p["candidate_bias"]))
+        return (n + sigmoid(a[1] + u[1]) * (carry[0] - n),)
+
+    def direction(p: Any, xs: Any, real: Any, reverse: bool) -> Any:
+        def step(carry: Any, now: Any) -> tuple[Any, Any]:
+            new = (lstm if cell == "lstm" else gru)(p, carry, now[0])
+            if real is None:
+                return new, new[-1]
+            kept = tuple(jnp.where(now[1], a, b) for a, b in zip(new, carry, strict=True))
+            return kept, jnp.where(now[1], new[-1], 0)
+
+        start = (jnp.zeros((case.batch, case.features)),) * (2 if cell == "lstm" else 1)
+        return jax.lax.scan(
+            step, start, (xs @ p["input_kernel"] + p["bias"], real), reverse=reverse
+        )[1]
+
+    def forward(params: Any, xs: Any, lengths: Any) -> Any:
+        real = None if lengths is None else (jnp.arange(case.time)[:, None] < lengths)[..., None]
+        for layer in params.values():
+            ys = [direction(layer[name], xs, real, name == "backward") for name in case.directions]
+            xs = jnp.concatenate(ys, axis=-1)
+        return xs
+
+    call, check = jitted(
+        forward, weights(case, cell), inputs(case).swapaxes(0, 1).copy(), case, mode
+    )
     return Runner(call, lambda: check().swapaxes(0, 1))
 
 
@@ -227,6 +278,7 @@ CONTENDERS: dict[str, Callable[[Case, str, str], Runner | None]] = {
     "jaxrnn": ours,
     "scan": functools.partial(ours, implementation="xla"),
     "flax": flax,
+    "hoisted": hoisted,
     "pytorch": pytorch,
     "onnxruntime": onnxruntime,
 }

@@ -1,4 +1,6 @@
-"""jaxrnn against PyTorch, onnxruntime and Flax on a CPU. Run it on a quiet machine.
+"""jaxrnn against PyTorch, onnxruntime, Flax and a hand-hoisted scan on a CPU.
+
+Run it on a quiet machine.
 
 python benchmarks/cpu.py                                  # everything
 python benchmarks/cpu.py --cases medium --peers flax      # needs only Flax
@@ -6,6 +8,7 @@ python benchmarks/cpu.py --cases medium --peers flax      # needs only Flax
 
 import argparse
 import contextlib
+import functools
 import itertools
 import os
 import subprocess
@@ -14,11 +17,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from cases import BLOCKS, GRID, OFF_GRID, Case
-from contenders import CONTENDERS
+from contenders import CONTENDERS, released
 from harness import geometric_mean, race, started
 from tqdm import tqdm
 
-PEERS = ("pytorch", "onnxruntime", "flax")
+PEERS = ("pytorch", "onnxruntime", "flax", "hoisted")
 MODES = ("forward", "training")
 Times = dict[tuple[Case, str, str], dict[str, float]]
 
@@ -54,7 +57,9 @@ def draw(results: Times, path: Path) -> None:
         panel.set_xticks(range(len(cases)), [case.name for case in cases])
         panel.set_title(mode.capitalize())
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel("jaxrnn's speed over the best of\nPyTorch, onnxruntime and Flax")
+    panels[0].set_ylabel(
+        "jaxrnn's speed over the best of PyTorch,\nonnxruntime, Flax and a hoisted scan"
+    )
     panels[0].legend(frameon=False)
     figure.savefig(path, dpi=110)
 
@@ -68,12 +73,17 @@ def main() -> None:
     parser.add_argument("--off-grid", action="store_true", help="use awkward sizes")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--chart", type=Path, help="where to save the chart")
+    parser.add_argument("--release", help="a folder that holds another version of jaxrnn to time")
     options = parser.parse_args()
     cases = [c for c in (OFF_GRID if options.off_grid else GRID) if c.name in options.cases]
     columns = ("jaxrnn", "scan", *dict.fromkeys((*options.peers, "flax")))
+    builders = {name: CONTENDERS[name] for name in columns}
+    if options.release:
+        builders["release"] = functools.partial(released, options.release)
+        columns = (*columns, "release")
 
     peak, results = 0.0, {}
-    with peak_meter() as meter, started({name: CONTENDERS[name] for name in columns}) as workers:
+    with peak_meter() as meter, started(builders) as workers:
         for mode, cell, case in tqdm(list(itertools.product(MODES, BLOCKS, cases)), disable=None):
             results[case, cell, mode] = race(workers, (case, cell, mode), options.rounds)
             peak = max(peak, meter())  # one low reading would flatter every share
@@ -88,13 +98,21 @@ def main() -> None:
         print(f"| {' | '.join(row)} |")
 
     print()
-    for mode in MODES:
-        races = [times for (_, _, m), times in results.items() if m == mode]
+    for mode, cells in itertools.product(MODES, [BLOCKS, *([cell] for cell in BLOCKS)]):
+        races = [
+            times for (_, cell, own), times in results.items() if own == mode and cell in cells
+        ]
         scan = geometric_mean(times["flax"] / times["scan"] for times in races)
         print(
-            f"{mode}: {geometric_mean(map(speedup, races)):.2f}x the best peer (geometric mean), "
-            f"{min(map(speedup, races)):.2f}x at worst; the scan is {scan:.2f}x Flax"
+            f"{mode}, {' and '.join(cells)}: {geometric_mean(map(speedup, races)):.2f}x the best "
+            f"peer (geometric mean), {min(map(speedup, races)):.2f}x at worst; the scan is "
+            f"{scan:.2f}x Flax"
         )
+        if options.release:
+            ratios = [times["jaxrnn"] / times["release"] for times in races]
+            print(
+                f"  {geometric_mean(ratios):.3f} of the release's time, {max(ratios):.2f} at worst"
+            )
     if options.chart:
         draw(results, options.chart)
 

@@ -1,11 +1,12 @@
 """Times contenders fairly: a process each, one awake at a time, in alternating rounds."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -31,6 +32,12 @@ def alternate(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[st
     """Each timer's best round. Taking turns lets drift in the machine meet all alike."""
     results = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
     return {name: min(one[name] for one in results) for name in timers}
+
+
+def best_times(calls: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
+    """The seconds that each call takes in this process, timed in alternating rounds."""
+    timers = {str(at): functools.partial(seconds_per_call, call) for at, call in enumerate(calls)}
+    return list(alternate(timers, rounds).values())
 
 
 def geometric_mean(values: Iterable[float]) -> float:

@@ -17,7 +17,7 @@ from jaxrnn.cells import (
     MinGRUCell,
     SimpleCell,
 )
-from jaxrnn.recurrence import Stack, unroll
+from jaxrnn.recurrence import Stack, explain, scan, unroll
 
 if TYPE_CHECKING:
     from jaxrnn import compat as compat
@@ -37,6 +37,8 @@ __all__ = [
     "MinGRUCell",
     "SimpleCell",
     "Stack",
+    "explain",
+    "scan",
     "sequence",
     "unroll",
 ]

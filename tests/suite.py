@@ -1,6 +1,8 @@
 """The common suite: any cell on any implementation, against the oracle."""
 
 import dataclasses
+import functools
+import math
 from typing import Any
 
 import jax
@@ -35,6 +37,24 @@ class Case:
     dtype: str = "float32"
     seed: int = 0
     positive: bool = False  # draw inputs above zero
+
+
+@functools.cache
+def _quick_options():
+    """Those that this XLA knows of two options that together compile four times as fast."""
+    options = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+    for name, value in list(options.items()):
+        try:
+            jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
+        except jax.errors.JaxRuntimeError:
+            del options[name]
+    return options
+
+
+def quick_jit(function, **options):
+    """``jax.jit`` for a program that runs once. Under the fixture ``optimised`` it is plain."""
+    quick = jax.config.read("jax_disable_most_optimizations")
+    return jax.jit(function, compiler_options=_quick_options() | options if quick else None)
 
 
 def assert_close(got, want, dtype="float32"):
@@ -160,23 +180,38 @@ def check(case, implementation):
         return total(result, weights), result
 
     with jax.enable_x64(case.dtype == "float64"):
-        gradients, got = jax.jit(jax.grad(loss, has_aux=True))(point, flags)
+        gradients, got = quick_jit(jax.grad(loss, has_aux=True))(point, flags)
     assert_close(got, want, case.dtype)
     assert all(y.dtype == jnp.dtype(case.dtype) for y in jax.tree.leaves(got[1]))
     for leaf in jax.tree.leaves(got[1]) + jax.tree.leaves(gradients["xs"]):
         assert not np.asarray(leaf)[~real].any(), "a skipped step has an output or a gradient"
 
-    # An error of e in each entry of a gradient moves its product with a unit-variance direction
-    # by about e * sqrt(size), which is how the norm grows too.
     leaves, structure = jax.tree.flatten(exact)
-    for index, (path, gradient) in enumerate(jax.tree.leaves_with_path(oracle.widen(gradients))):
-        direction = [np.zeros_like(leaf) for leaf in leaves]
-        direction[index] = rng.standard_normal(gradient.shape)
-        slope = oracle.directional_derivative(
+
+    def slope(index, direction):
+        directions = [np.zeros_like(leaf) for leaf in leaves]
+        directions[index] = direction
+        return oracle.directional_derivative(
             lambda at: total(expect(case, at, flags, real), weights),
             exact,
-            structure.unflatten(direction),
+            structure.unflatten(directions),
         )
+
+    for index, (path, gradient) in enumerate(jax.tree.leaves_with_path(oracle.widen(gradients))):
+        # An error of e in each entry of a gradient moves its product with a unit-variance
+        # direction by about e * sqrt(size), which is how the norm grows too.
         bound = TOLERANCE[case.dtype] * max(1.0, np.linalg.norm(gradient))
-        error = abs((gradient * direction[index]).sum() - slope)
-        assert error <= 3 * bound, f"gradient of {jax.tree_util.keystr(path)} is off by {error}"
+        for direction in _directions(rng, gradient.shape):
+            error = abs((gradient * direction).sum() - slope(index, direction))
+            assert error <= 3 * bound, f"gradient of {jax.tree_util.keystr(path)} is off by {error}"
+
+
+def _directions(rng, shape):
+    """Three random directions; for a small array, one and then each entry alone.
+
+    Each direction costs a run of the oracle.
+    """
+    size = math.prod(shape)
+    if size > 6:
+        return rng.standard_normal((3, *shape))
+    return [rng.standard_normal(shape), *np.eye(size).reshape(size, *shape)]

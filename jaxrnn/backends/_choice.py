@@ -3,16 +3,16 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from jaxrnn.backends import xla
-from jaxrnn.backends._kernel import native_cell
-from jaxrnn.backends._layer import Backend, Layer, Operands, Outcome, count_steps
+from jaxrnn.backends._loop import Backend, Loop, Outcome
+from jaxrnn.backends._parallel import Parallel
 from jaxrnn.backends.cpu import CpuKernel
 from jaxrnn.backends.cuda import CudaKernel
-from jaxrnn.backends.xla._parallel import Parallel
 
 NAMES = ("xla", "cpu", "cuda", "parallel")
 
@@ -24,10 +24,9 @@ class PerPlatform(Backend):
     cpu: Backend
     default: Backend
 
-    def run(self, layer: Layer, operands: Operands) -> tuple[Outcome, ...]:
+    def run(self, loops: Sequence[Loop]) -> list[Outcome]:
         return jax.lax.platform_dependent(
-            cpu=lambda: self.cpu.run(layer, operands),
-            default=lambda: self.default.run(layer, operands),
+            cpu=lambda: self.cpu.run(loops), default=lambda: self.default.run(loops)
         )
 
 
@@ -37,40 +36,46 @@ def check_implementation(implementation: Any) -> None:
         raise ValueError(f"implementation must be None or one of {NAMES}, got {implementation!r}.")
 
 
-def choose(implementation: Any, layer: Layer, operands: Operands) -> Backend:
-    """Returns the named backend, or for ``None`` the fastest proven one that takes the call."""
+def choose(implementation: Any, loops: Sequence[Loop]) -> tuple[Backend, str | None]:
+    """Returns the named backend, or for ``None`` the fastest proven one that takes the call.
+
+    With it comes the reason why it is not a kernel on a CPU, in case it is not.
+    """
+    reason = f"implementation={implementation!r} was asked for"
     if implementation in (None, "xla"):
-        if count_steps(layer, operands) == 1:
-            return xla.Scan()
-        on_cpu, elsewhere = xla.for_cpu(layer, operands), xla.ACCELERATOR
-        if implementation is None and _cpu_kernel_fits(layer, operands):
-            on_cpu = CpuKernel(gathers=False)
-        if implementation is None and not Parallel().declines(layer, operands):
-            elsewhere = Parallel()
-        return PerPlatform(on_cpu, elsewhere)
+        if implementation is None:
+            reason = why_no_kernel(loops)
+        if loops[0].time == 1:
+            return xla.Scan(), reason
+        on_cpu = xla.for_cpu(loops[0]) if reason else CpuKernel(insists=False)
+        parallel = implementation is None and not Parallel().declines(loops)
+        return PerPlatform(on_cpu, Parallel() if parallel else xla.ACCELERATOR), reason
     named = {"cpu": CpuKernel(), "cuda": CudaKernel(), "parallel": Parallel()}
     backend = named.get(implementation, implementation)
-    if reason := backend.declines(layer, operands):
+    if problem := backend.declines(loops):
         raise ValueError(
-            f"implementation={implementation!r} cannot take this call: {reason}. "
+            f"implementation={implementation!r} cannot take this call: {problem}. "
             "Pass implementation=None to use the fastest one that can."
         )
-    return backend
+    return backend, reason
 
 
-def _cpu_kernel_fits(layer: Layer, operands: Operands) -> bool:
-    if native_cell(layer.cell) is None or not _cpu_kernel_loads():
-        return False
+def why_no_kernel(loops: Sequence[Loop]) -> str | None:
+    """Why the CPU kernel is not the default for these loops, or ``None`` if it is."""
+    if loops[0].time == 1:
+        return "a single step is faster without packing the weights for a kernel"
     # Where an Auto mesh shows only at lowering, the primitive falls to the scan there, at the
     # price of running the forward pass twice.
-    mesh = jax.typeof(operands.xs).sharding.mesh
-    partitioned = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-    return not partitioned and not CpuKernel().declines(layer, operands)
+    for leaf in jax.tree.leaves((loops[0].xs, loops[0].initial)):
+        mesh = jax.typeof(leaf).sharding.mesh
+        if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+            return "an Auto mesh partitions the program, and cannot partition a kernel"
+    return _why_the_cpu_kernel_is_missing() or CpuKernel().declines(loops)
 
 
 @functools.cache
-def _cpu_kernel_loads() -> bool:
+def _why_the_cpu_kernel_is_missing() -> str | None:
     reason = CpuKernel().unavailable()
     if reason and jax.default_backend() == "cpu":
         warnings.warn(f"jaxrnn is running on its slower scan: {reason}.", stacklevel=2)
-    return not reason
+    return reason

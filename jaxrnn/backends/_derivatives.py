@@ -19,16 +19,20 @@ def graft(value: Array, source: Array) -> Array:
     return _graft_p.bind(value, source)
 
 
-def _batch_graft(arguments: Sequence[Array], axes: Sequence[Any]) -> tuple[Array, int]:
-    size = next(v.shape[axis] for v, axis in zip(arguments, axes, strict=True) if axis is not None)
-    return graft(*map(batching.bdim_at_front, arguments, axes, (size, size))), 0
+def _batch_graft(axis: Any, arguments: Sequence[Array], axes: Sequence[Any]) -> tuple[Array, Any]:
+    if all(at is None for at in axes):
+        return graft(*arguments), None
+    pairs = zip(arguments, axes, strict=True)
+    return graft(
+        *(batching.bdim_at_front(v, at, axis.size, axis.explicit_mesh_axis) for v, at in pairs)
+    ), 0
 
 
 _graft_p.def_impl(lambda value, source: value)
 _graft_p.def_abstract_eval(lambda value, source: value)
 mlir.register_lowering(_graft_p, lambda context, value, source: [value])
 ad.defjvp(_graft_p, lambda tangent, *_: tangent, lambda tangent, *_: tangent)
-batching.primitive_batchers[_graft_p] = _batch_graft
+batching.fancy_primitive_batchers[_graft_p] = _batch_graft
 
 
 def select(values: Sequence[Any], chosen: Sequence[bool]) -> list[Any]:

@@ -1,155 +1,164 @@
-"""What the native backends share: which cells they know, and the way to the primitive."""
+"""What a native backend gives the primitive, and one call of it with its maps and derivatives."""
 
 import abc
 import dataclasses
-import functools
-import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jax.extend.core import unmapped_aval
+from jaxtyping import Array
 
-from jaxrnn.backends._layer import Backend, Direction, Layer, Operands, Outcome
-from jaxrnn.backends._primitive import bind_kernel
-from jaxrnn.backends._varying import mesh_axes, vary_alike
-from jaxrnn.backends.xla._loop import move_axis
-from jaxrnn.cells import Cell, GRUCell, LSTMCell, SimpleCell
-from jaxrnn.cells._activations import standard_name
-from jaxrnn.cells._precision import carry_dtype, cast_floats, product_dtype
+from jaxrnn.backends._derivatives import select
+from jaxrnn.backends._folding import Geometry, Slot
+from jaxrnn.backends._loop import Loop
+from jaxrnn.compiler._partition import Role
+from jaxrnn.compiler._rows import leading_rows
 
-
-def native_cell(cell: Cell) -> str | None:
-    """The cell's name in ``pointwise.h``, if it is there. A subclass may compute anything."""
-    if type(cell) is SimpleCell and cell.clip is None:
-        return name if (name := standard_name(cell.activation)) in ("tanh", "relu") else None
-    if type(cell) is not LSTMCell and type(cell) is not GRUCell:
-        return None
-    names = (standard_name(cell.gate_activation), standard_name(cell.candidate_activation))
-    if names != ("sigmoid", "tanh") or cell.clip is not None:
-        return None
-    if isinstance(cell, GRUCell):
-        return "gru_reset_after" if cell.reset_after else "gru_reset_before"
-    if cell.coupled or standard_name(cell.cell_activation) != "tanh":
-        return None
-    return "lstm" + "_peephole" * bool(cell.peephole) + "_projection" * bool(cell.projection)
+Flags = tuple[bool, ...]
 
 
-def saved_width(cell: Any) -> int:
-    """How many values a step of one row saves: h, and ``CellShape::saved`` for each unit."""
-    if isinstance(cell, GRUCell):
-        return cell.features * (5 if cell.reset_after else 4)
-    return cell.out_features + cell.features * (5 if isinstance(cell, LSTMCell) else 1)
+class Kernel(abc.ABC):
+    """Loops whose types are fixed, ready to run natively. The scan over them is its definition.
 
+    Operands are the leaves of the loops, and results the leaves of their outcomes. The methods
+    name both by position, and get and give arrays as ``_folding.py`` describes.
 
-def call_by_name(
-    target: str, arguments: Mapping[str, Any], results: Mapping[str, Any], **attributes: Any
-) -> dict[str, Array]:
-    """Makes a custom call with the buffers that are not ``None``; see ``buffers.h``."""
-    arguments, results = (
-        {name: v for name, v in buffers.items() if v is not None}
-        for buffers in (arguments, results)
-    )
-    call = jax.ffi.ffi_call(target, list(results.values()))
-    values = call(*arguments.values(), names=" ".join([*arguments, *results]), **attributes)
-    return dict(zip(results, values, strict=True))
+    Args:
+        loops: The loops, without ``padding``.
+        inputs: For each loop, the slots of its body's inputs.
+        outputs: The same for its outputs.
+    """
 
+    platform: str
+    gathers: bool  # whether it runs even where an Auto mesh partitions the program
 
-class Kernel(Backend):
-    """A native backend. A subclass also implements :class:`~jaxrnn.backends._primitive.Native`."""
+    def __init__(
+        self,
+        loops: Sequence[Loop],
+        inputs: Sequence[Sequence[Slot]],
+        outputs: Sequence[Sequence[Slot]],
+    ) -> None:
+        first = loops[0]
+        self.structure = jax.tree.structure(list(loops))
+        self.batch, self.time, self.time_axis = first.body.batch, first.time, first.time_axis
+        flags = [(Role.ROWS, first.lengths, "int32"), (Role.STEPS, first.mask, "bool")]
+        # The first leaf of the carry lends its sharding to the slots that the kernel adds.
+        self.leader = inputs[0][len(jax.tree.leaves(first.consts))]
+        shared = [self.row_slot(role, (), dtype) for role, v, dtype in flags if v is not None]
+        self.inputs: list[Slot] = []
+        self.outputs: list[Slot] = []
+        self.input_ranges: list[range] = []  # of each body's inputs, and of its outputs
+        self.output_ranges: list[range] = []
+        for own, results in zip(inputs, outputs, strict=True):
+            self.input_ranges.append(range(len(self.inputs), len(self.inputs) + len(own)))
+            self.output_ranges.append(range(len(self.outputs), len(self.outputs) + len(results)))
+            self.inputs += [*own, *shared]
+            self.outputs += results
+
+    def row_slot(self, role: Role, features: tuple[int, ...], dtype: Any) -> Slot:
+        """A slot that starts with the batch axes."""
+        like = self.leader.aval
+        sharding = like.sharding.update(spec=jax.P(*tuple(like.sharding.spec)[: len(self.batch)]))
+        shape, dtype = (*self.batch, *features), jax.numpy.dtype(dtype)
+        aval = like.update(shape=shape, dtype=dtype, sharding=sharding, weak_type=False)
+        return Slot(role, aval, leading_rows(self.batch))
 
     @abc.abstractmethod
-    def unavailable(self) -> str | None:
-        """Why this kernel cannot run at all here, or ``None`` if it can."""
+    def saved(self, moving: Flags) -> list[Slot] | None:
+        """What the forward pass keeps for these operands' gradients; ``None`` if it has none."""
 
-    def declines(self, layer: Layer, operands: Operands) -> str | None:
-        if native_cell(layer.cell) is None:
-            return (
-                "the kernels run exactly LSTMCell, GRUCell and SimpleCell (tanh or relu), with "
-                f"JAX's default activations and no clip or coupling, got {_describe(layer.cell)}"
-            )
-        dtypes = {
-            (product_dtype(d.params, operands.xs), carry_dtype(d.params, operands.xs))
-            for d in operands.directions
-        }
-        if len(dtypes) > 1 or any(p.itemsize == 2 and c.itemsize == 8 for p, c in dtypes):
-            return "float64 parameters need a float32 or float64 input, and both directions alike"
-        return self.unavailable()
+    @abc.abstractmethod
+    def forward(
+        self,
+        geometry: Geometry,
+        operands: Sequence[Array],
+        wanted: Mapping[int, Any],
+        moving: Flags,
+    ) -> list[Array]:
+        """Returns the results whose types are ``wanted``.
 
-    def run(self, layer: Layer, operands: Operands) -> tuple[Outcome, ...]:
-        params = operands.directions[0].params
-        dtype = carry_dtype(params, operands.xs)
-        operands = operands._replace(
-            xs=operands.xs.astype(product_dtype(params, operands.xs)),
-            directions=tuple(
-                d._replace(params=cast_floats(dict(d.params), dtype)) for d in operands.directions
-            ),
-        )
-        local = functools.partial(self._run_local, layer)
-        axes = mesh_axes(jax.typeof(operands.xs).sharding.spec)
-        if not axes:
-            return local(operands)
-        # Rows are independent, so each device runs the kernel on its own.
-        specs = jax.tree.map(lambda v: jax.typeof(v).sharding.spec, operands)
-        rows = jax.tree.leaves(specs.directions[0].initial)[0]
-        results = (Outcome(rows, specs.xs, specs.xs if layer.every_carry else None),)
-        return jax.shard_map(
-            lambda operands: local(vary_alike(operands)),
-            in_specs=(specs,),
-            out_specs=results * len(layer.reverse),
-            axis_names=axes,
-        )(operands)
+        If ``moving`` is not empty, the saved values follow the outputs among those results.
+        """
 
-    def _run_local(self, layer: Layer, operands: Operands) -> tuple[Outcome, ...]:
-        """Gives the arrays the primitive's axes, and takes them off its results."""
-        rank = layer.batch_rank
-        batch = jax.tree.leaves(operands.directions[0].initial)[0].shape[:rank]
-        rows, time = math.prod(batch), operands.xs.shape[layer.time_axis]
-
-        def reshape(tree: PyTree, leading: int, shape: tuple[int, ...]) -> PyTree:
-            return jax.tree.map(lambda v: v.reshape(*shape, *v.shape[leading:]), tree)
-
-        # The kernel swaps time-major arrays back, and XLA cancels two swaps only side by side.
-        def fold_steps(tree: PyTree) -> PyTree:
-            if layer.time_major:
-                return move_axis(reshape(tree, rank + 1, (1, time, rows)), 1, 2)
-            return fold_rows(tree)
-
-        def unfold_steps(tree: PyTree) -> PyTree:
-            if layer.time_major:
-                return reshape(move_axis(tree, 2, 1), 3, (time, *batch))
-            return reshape(tree, 2, batch)
-
-        def fold_rows(tree: PyTree) -> PyTree:
-            return reshape(tree, rank, (1, rows))
-
-        directions = tuple(
-            Direction(
-                jax.tree.map(lambda v: jnp.expand_dims(v, 0), d.params),
-                fold_rows(d.initial),
-                fold_steps(d.resets),
-                fold_rows(d.reset_carry),
-            )
-            for d in operands.directions
-        )
-        folded = Operands(
-            fold_steps(operands.xs),
-            directions,
-            fold_rows(operands.lengths),
-            fold_steps(operands.mask),
-        )
-        outcomes = bind_kernel(self, dataclasses.replace(layer, batch_rank=1), folded)  # pyright: ignore[reportArgumentType]
-        return tuple(
-            Outcome(reshape(carry, 2, batch), *unfold_steps(steps)) for carry, *steps in outcomes
-        )
+    @abc.abstractmethod
+    def backward(
+        self,
+        geometry: Geometry,
+        operands: Sequence[Array],
+        saved: Sequence[Array],
+        cotangents: Mapping[int, Array],
+        wanted: Mapping[int, Any],
+        moving: Flags,
+    ) -> list[Array]:
+        """Returns the cotangents of the operands whose types are ``wanted``."""
 
 
-def _describe(cell: Cell) -> str:
-    """Names a cell with the options that a kernel looks at."""
-    options = [
-        f"{name}={getattr(value, '__name__', value)}"
-        for name, value in getattr(cell, "__dict__", {}).items()
-        if value and (name in ("clip", "coupled") or name.endswith("activation"))
-    ]
-    return f"{type(cell).__name__}({', '.join(options)})"
+class Map(NamedTuple):
+    """One ``vmap`` around a call. A result that is not mapped is summed over the axis."""
+
+    size: int
+    mesh_axes: Any  # over which an Explicit mesh shards the axis
+    operands: Flags
+    results: Flags
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Call:
+    """One application of the primitive; ``_primitive.py`` describes the kinds.
+
+    Attributes:
+        outputs: The kernel's outputs that are results, or that have a tangent or cotangent.
+        inputs: Its inputs that have a tangent or cotangent.
+        moving: The inputs for whose gradients values are saved. It is empty if none are.
+        maps: The outermost comes first, and so does its axis in each mapped array.
+    """
+
+    kernel: Kernel
+    kind: Literal["primal", "tangent", "cotangent"]
+    outputs: Flags
+    inputs: Flags = ()
+    moving: Flags = ()
+    maps: tuple[Map, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"{self.kind} on {self.kernel.platform}"
+
+    def replace(self, **changes: Any) -> "Call":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def saved(self) -> list[Slot]:
+        return (self.moving and self.kernel.saved(self.moving)) or []
+
+    def split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], ...]:
+        """The kernel's operands, the saved values, and the tangents or cotangents."""
+        first = len(self.kernel.inputs)
+        second = first if self.kind == "primal" else first + len(self.saved)
+        return arguments[:first], arguments[first:second], arguments[second:]
+
+    def slots(self) -> tuple[list[Slot], list[Slot]]:
+        """The slots of the primitive's operands, and of its results."""
+        operands, outputs = self.kernel.inputs, select(self.kernel.outputs, self.outputs)
+        if self.kind == "primal":
+            return operands, outputs + self.saved
+        linear = select(operands, self.inputs), outputs
+        given, results = linear if self.kind == "tangent" else linear[::-1]
+        return [*operands, *self.saved, *given], results
+
+    def result_types(self) -> list[Any]:
+        types = []
+        for index, slot in enumerate(self.slots()[1]):
+            aval = slot.aval
+            if slot.role is Role.STEPS:
+                aval = unmapped_aval(self.kernel.time, min(self.kernel.time_axis, aval.ndim), aval)
+            for level in reversed(self.maps):
+                if level.results[index]:
+                    aval = unmapped_aval(level.size, 0, aval, level.mesh_axes)
+            types.append(aval)
+        return types
+
+    def remap(self, operands: Any, results: Any) -> "Call":
+        """Replaces the flags of each map by ``operands(map)`` and ``results(map)``."""
+        maps = (m._replace(operands=(*operands(m),), results=(*results(m),)) for m in self.maps)
+        return self.replace(maps=tuple(maps))

@@ -26,6 +26,15 @@ def vary_alike(tree: PyTree) -> PyTree:
     return jax.tree.map(vary, tree)
 
 
+def zeros_of(aval: Any, leading: tuple[int, ...] = ()) -> jax.Array:
+    """Zeros of an abstract type, sharding and varying axes included, after any ``leading`` axes."""
+    sharding = aval.sharding.update(spec=jax.P(*[None] * len(leading), *aval.sharding.spec))
+    sharding = sharding if sharding.mesh.explicit_axes else None
+    zeros = jax.numpy.zeros((*leading, *aval.shape), aval.dtype, out_sharding=sharding)
+    varying = tuple(sorted(aval.manual_axis_type.varying))
+    return jax.lax.pcast(zeros, varying, to="varying") if varying else zeros
+
+
 def mesh_axes(spec: Iterable[Any]) -> frozenset[str]:
     """The mesh axes that the entries of a partition spec name."""
     return frozenset(jax.tree.leaves(list(spec)))

@@ -29,7 +29,6 @@ class Cell(abc.ABC):
     num_feature_axes: Any = 1
     uses_context: bool = False
     uses_key: bool = False
-    _finite_at_zero = False  # whether a step from a carry of zeros is known to be finite
 
     @abc.abstractmethod
     def init(self, key: PRNGKeyArray, in_features: Any) -> PyTree:
@@ -60,8 +59,8 @@ class Cell(abc.ABC):
     def project_input(self, params: PyTree, x: PyTree) -> PyTree:
         """Returns the part of :meth:`step` that does not need the carry.
 
-        A schedule may call this once for all steps, with time as one more batch axis. Override
-        it together with :meth:`step_projected`.
+        Speed does not depend on it: the compiler reads only :meth:`step`, and finds that part by
+        itself. Override it together with :meth:`step_projected`, or not at all.
         """
         return x
 

@@ -44,8 +44,6 @@ class StoredCell(Cell):
     _: dataclasses.KW_ONLY
     kernel_init: Initializer = _initializers.lecun_normal
 
-    _finite_at_zero = True
-
     def __post_init__(self) -> None:
         _fields.check_positive("features", self.features)
         for field in dataclasses.fields(self):

@@ -13,12 +13,13 @@ from jaxrnn.backends._choice import check_implementation
 from jaxrnn.cells import Cell
 from jaxrnn.cells._carry import show_shapes
 from jaxrnn.cells._fields import check_positive
+from jaxrnn.recurrence._explain import is_explaining
 from jaxrnn.sequence import Ragged, pad
 from jaxrnn.sequence._ragged import pad_rows, rows_like
 from jaxrnn.sequence._steps import check_flags, check_lengths
 
 
-class Steps(NamedTuple):
+class Flags(NamedTuple):
     """Which steps are real and where segments begin, as the caller marked them."""
 
     lengths: Array | None = None
@@ -93,7 +94,7 @@ def leading_shape(cell: Cell, xs: PyTree, name: str = "xs") -> tuple[int, ...]:
 
 def read_call(
     cell: Cell, xs: Any, seq_lengths: Any, mask: Any, resets: Any, **options: Any
-) -> tuple[PyTree, Steps, Settings]:
+) -> tuple[PyTree, Flags, Settings]:
     """Returns the input as padded arrays, with its checked flags and the call's settings."""
     time_major = options["time_major"]
     if isinstance(xs, Ragged):
@@ -108,11 +109,11 @@ def read_call(
                 f"xs.values must have one axis of rows before {cell.num_feature_axes} feature "
                 f"axes, got {show_shapes(xs.values)}."
             )
-        flags = [
+        given = [
             None if value is None else check_flags(name, value, rows)
             for name, value in (("mask", mask), ("resets", resets))
         ]
-        (mask, resets), (xs, seq_lengths) = pad_rows(xs, flags), pad(xs)
+        (mask, resets), (xs, seq_lengths) = pad_rows(xs, given), pad(xs)
 
     lead = leading_shape(cell, xs)
     if not lead:
@@ -123,12 +124,12 @@ def read_call(
         f"xs of shape {show_shapes(xs)} was read as batch {batch} and {time} steps; "
         f"if time is {'not ' if time_major else ''}first, pass time_major={not time_major}."
     )
-    steps = Steps(
+    flags = Flags(
         None if seq_lengths is None else check_lengths(seq_lengths, batch, time, hint=swapped),
         None if mask is None else check_flags("mask", mask, lead, hint=swapped),
         None if resets is None else check_flags("resets", resets, lead, hint=swapped),
     )
-    return xs, steps, Settings(batch, time, **options)
+    return xs, flags, Settings(batch, time, **options)
 
 
 def answer_in_kind(xs: Any, settings: Settings, carry: PyTree, ys: PyTree) -> tuple[PyTree, Any]:
@@ -164,7 +165,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     cached = jax.jit(function, static_argnums=(0, 1))
 
     def call(model: Any, settings: Any, *arrays: Any) -> Any:
-        if _is_value(model):
+        if _is_value(model) and not is_explaining():
             return cached(model, settings, *arrays)
         return jax.jit(functools.partial(function, model, settings))(*arrays)
 

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from jaxrnn.backends.xla._step import step_keywords
 from jaxrnn.cells import Cell
 from jaxrnn.cells._base import splits_input
 from jaxrnn.cells._carry import plain_structure, show_shapes
 from jaxrnn.cells._dense import DenseCell
 from jaxrnn.cells._precision import product_dtype
 from jaxrnn.cells._stored import StoredCell
+from jaxrnn.recurrence._loops import step_keywords
 
 
 def features_of(xs: PyTree, leading: int) -> PyTree:

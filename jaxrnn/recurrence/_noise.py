@@ -41,7 +41,7 @@ class Zoneout(Cell):
     uses_key = True
 
     def __post_init__(self) -> None:
-        for name in ("num_feature_axes", "uses_context", "_finite_at_zero"):
+        for name in ("num_feature_axes", "uses_context"):
             object.__setattr__(self, name, getattr(self.cell, name))
 
     def init(self, key: PRNGKeyArray, in_features: Any) -> PyTree:

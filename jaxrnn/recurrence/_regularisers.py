@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from jaxrnn.backends.xla._step import where
+from jaxrnn.backends._padding import where
 from jaxrnn.cells import Cell
 from jaxrnn.cells._carry import show_shapes
 from jaxrnn.recurrence._arguments import Settings
@@ -80,7 +80,7 @@ class Regularisers:
         return {**params, "recurrent_kernel": apply_dropout(kernel, masks, self.weight_dropout)}
 
     def zone(self, cell: Cell, key: Any) -> Cell:
-        """Returns the cell to run. Without zoneout it is ``cell``, which a kernel may take."""
+        """Returns the cell to run, which without zoneout is ``cell``."""
         return cell if key is None or not self.zoneout else Zoneout(cell, self.zoneout)
 
     def connect(self, xs: PyTree, ys: PyTree, real: Array | None) -> PyTree:

@@ -1,12 +1,13 @@
 """On Explicit meshes, where shardings are part of types, gives a call's arrays agreeing ones."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jaxtyping import Array, PyTree
 
-from jaxrnn.backends._layer import Layer, Operands
+from jaxrnn.backends._loop import Loop
 
 
 def mesh_of(xs: PyTree) -> contextlib.AbstractContextManager[Any]:
@@ -15,19 +16,20 @@ def mesh_of(xs: PyTree) -> contextlib.AbstractContextManager[Any]:
     return jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext()
 
 
-def follow_batch(layer: Layer, call: Operands) -> Operands:
+def follow_batch(loops: Sequence[Loop], batch_rank: int) -> list[Loop]:
     """Shards everything with batch axes as the input's are, and gathers the parameters once."""
     if not jax.sharding.get_abstract_mesh().explicit_axes:
-        return call
-    specs = [jax.typeof(leaf).sharding.spec for leaf in jax.tree.leaves(call.xs)]
+        return list(loops)
+    time_axis = loops[0].time_axis
+    specs = [jax.typeof(leaf).sharding.spec for leaf in jax.tree.leaves(loops[0].xs.x)]
     for spec in specs:
-        if spec[layer.time_axis] is not None:
+        if spec[time_axis] is not None:
             raise ValueError(
-                f"xs is sharded along time (axis {layer.time_axis} of {spec}), but each step "
+                f"xs is sharded along time (axis {time_axis} of {spec}), but each step "
                 "needs the one before it. Shard the batch axes, or gather time with jax.reshard."
             )
-    steps = max((tuple(spec)[: layer.batch_rank + 1] for spec in specs), key=any)
-    batch = steps[1:] if layer.time_major else steps[:-1]
+    steps = max((tuple(spec)[: batch_rank + 1] for spec in specs), key=any)
+    batch = steps[:time_axis] + steps[time_axis + 1 :]
 
     def place(tree: PyTree, leading: tuple[Any, ...]) -> PyTree:
         def reshard(leaf: Array) -> Array:
@@ -35,14 +37,16 @@ def follow_batch(layer: Layer, call: Operands) -> Operands:
 
         return jax.tree.map(reshard, tree)
 
-    directions = tuple(
-        d._replace(
-            params=place(d.params, ()),
-            initial=place(d.initial, batch),
-            resets=place(d.resets, steps),
-            reset_carry=place(d.reset_carry, batch),
+    return [
+        loop.replace(
+            consts=loop.consts._replace(
+                params=place(loop.consts.params, ()),
+                reset_carry=place(loop.consts.reset_carry, batch),
+            ),
+            initial=place(loop.initial, batch),
+            xs=loop.xs._replace(x=place(loop.xs.x, steps), reset=place(loop.xs.reset, steps)),
+            lengths=place(loop.lengths, batch),
+            mask=place(loop.mask, steps),
         )
-        for d in call.directions
-    )
-    xs, mask = place((call.xs, call.mask), steps)
-    return Operands(xs, directions, place(call.lengths, batch), mask, call.context)
+        for loop in loops
+    ]

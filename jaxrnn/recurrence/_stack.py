@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
-from jaxrnn.backends.xla._step import mark_real
+from jaxrnn.backends._padding import mark_real
 from jaxrnn.cells import Cell
 from jaxrnn.cells._carry import show_shapes
 from jaxrnn.cells._fields import batch_tuple, check_key, check_positive
 from jaxrnn.cells._precision import cast_floats
 from jaxrnn.recurrence._arguments import (
+    Flags,
     Settings,
-    Steps,
     answer_in_kind,
     check_cell,
     compiled,
@@ -23,14 +23,14 @@ from jaxrnn.recurrence._arguments import (
     read_call,
 )
 from jaxrnn.recurrence._contract import features_of
-from jaxrnn.recurrence._layer import Pass, run_layer
+from jaxrnn.recurrence._directions import Direction, run_layer
 from jaxrnn.recurrence._merge import MERGES, merge_directions
 from jaxrnn.recurrence._regularisers import Regularisers, check_rate, layer_keys
 from jaxrnn.recurrence._stack_init import check_readable, init_cell, layer_inputs
 from jaxrnn.recurrence._wavefront import NoWavefrontError, check_call, run_wavefront
 from jaxrnn.sequence._steps import check_flags
 
-Flags = ArrayLike | list[Any] | None
+PerStep = ArrayLike | list[Any] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Stack:
         weight_dropout: The rate at which entries of each ``recurrent_kernel`` are dropped, with
             one mask for all rows and steps of a call (Merity et al., 2018).
         zoneout: The rate at which units of the carry keep their old value at a step (Krueger et
-            al., 2017). It changes the step, so no kernel takes it.
+            al., 2017).
         residual: Add each layer's input, before dropout, to its output (Wu et al., 2016). A layer
             whose output is shaped unlike its input, as the first often is, has no such path.
         wavefront: Run all layers in one loop, each a step behind the one below, with the same
@@ -153,9 +153,9 @@ class Stack:
         params: Mapping[str, Any],
         xs: Any,
         *,
-        seq_lengths: Flags = None,
-        mask: Flags = None,
-        resets: Flags = None,
+        seq_lengths: PerStep = None,
+        mask: PerStep = None,
+        resets: PerStep = None,
         initial_carry: PyTree = None,
         reset_carry: PyTree = None,
         time_major: bool = False,
@@ -170,7 +170,7 @@ class Stack:
         The keywords are :func:`unroll`'s. Without a ``key`` the regularisers are off.
         """
         check_key(key)
-        padded, steps, settings = read_call(
+        padded, flags, settings = read_call(
             self.cell,
             xs,
             seq_lengths,
@@ -183,7 +183,7 @@ class Stack:
         )
         context = context if any(cell.uses_context for cell in self._cells.values()) else None
         carry, ys = _apply(
-            self, settings, params, padded, steps, initial_carry, reset_carry, context, key
+            self, settings, params, padded, flags, initial_carry, reset_carry, context, key
         )
         return answer_in_kind(xs, settings, carry, ys)
 
@@ -193,8 +193,8 @@ class Stack:
         carry: PyTree,
         x: PyTree,
         *,
-        mask: Flags = None,
-        resets: Flags = None,
+        mask: PerStep = None,
+        resets: PerStep = None,
         reset_carry: PyTree = None,
         context: PyTree = None,
         key: PRNGKeyArray | None = None,
@@ -212,14 +212,14 @@ class Stack:
             )
         batch = leading_shape(self.cell, x, "x")
         check_key(key)
-        flags = [
+        given = [
             None if value is None else check_flags(name, value, batch)
             for name, value in (("mask", mask), ("resets", resets))
         ]
-        xs, steps = jax.tree.map(lambda v: jnp.asarray(v)[None], (x, Steps(None, *flags)))
+        xs, flags = jax.tree.map(lambda v: jnp.asarray(v)[None], (x, Flags(None, *given)))
         settings = Settings(batch, 1, time_major=True, stepping=True)
         context = context if self.cell.uses_context else None
-        carry, ys = _apply(self, settings, params, xs, steps, carry, reset_carry, context, key)
+        carry, ys = _apply(self, settings, params, xs, flags, carry, reset_carry, context, key)
         return carry, jax.tree.map(lambda v: v[0], ys)
 
 
@@ -254,15 +254,15 @@ def _apply(
     settings: Settings,
     params: Mapping[str, Any],
     xs: PyTree,
-    steps: Steps,
+    flags: Flags,
     initial_carry: PyTree,
     reset_carry: PyTree,
     context: PyTree,
     key: PRNGKeyArray | None,
 ) -> tuple[tuple[PyTree, ...], PyTree]:
     initial = _split_carry(net, "carry" if settings.stepping else "initial_carry", initial_carry)
-    layers = _passes(net, params, initial, _split_carry(net, "reset_carry", reset_carry))
-    call = (net._regularisers, xs, steps, settings, context, key)
+    layers = _deal_out(net, params, initial, _split_carry(net, "reset_carry", reset_carry))
+    call = (net._regularisers, xs, flags, settings, context, key)
     # None goes layer by layer: the wavefront has beaten the kernel nowhere that was measured.
     if net.wavefront and not settings.stepping:
         check_call(settings, key)
@@ -271,17 +271,19 @@ def _apply(
     return _layer_by_layer(layers, net.merge, *call)
 
 
-def _passes(
+def _deal_out(
     net: Stack, params: Mapping[str, Any], initial: list[PyTree], reset: list[PyTree]
-) -> list[list[Pass]]:
+) -> list[list[Direction]]:
     """Deals the parameters and carries out to each layer's directions."""
     _check_tree(net, params)
 
-    def one(index: int, side: int, name: str) -> Pass:
+    def one(index: int, side: int, name: str) -> Direction:
         own, label = params[f"layer_{index}"][name], f"params['layer_{index}'][{name!r}]"
         net._regularisers.check_weights(own, label)
         at, reverse = index * len(net._cells) + side, bool(net.reverse) or name == "backward"
-        return Pass(net._cells[name], own, reverse, initial[at], reset[at], None, label, f"[{at}]")
+        return Direction(
+            net._cells[name], own, reverse, initial[at], reset[at], None, label, f"[{at}]"
+        )
 
     return [
         [one(index, side, name) for side, name in enumerate(net._cells)]
@@ -290,32 +292,34 @@ def _passes(
 
 
 def _layer_by_layer(
-    layers: list[list[Pass]],
+    layers: list[list[Direction]],
     merge: str,
     regularisers: Regularisers,
     xs: PyTree,
-    steps: Steps,
+    flags: Flags,
     settings: Settings,
     context: PyTree,
     key: PRNGKeyArray | None,
 ) -> tuple[tuple[PyTree, ...], PyTree]:
     carries, leading, real = [], len(settings.steps_shape), None
     if regularisers.residual:
-        real = mark_real(steps.lengths, steps.mask, settings.time, settings.time_axis)
-    for index, passes in enumerate(layers):
+        real = mark_real(flags.lengths, flags.mask, settings.time, settings.time_axis)
+    for index, directions in enumerate(layers):
         keys, top = layer_keys(key, index), index == len(layers) - 1
         masks = regularisers.input_masks(
             features_of(xs, leading), keys.inputs if index else None, settings
         )
-        passes = [
+        directions = [
             one._replace(
                 cell=regularisers.zone(one.cell, key),
                 params=regularisers.drop_weights(one.params, keys.weights[side]),
                 key=keys.steps[side],
             )
-            for side, one in enumerate(passes)
+            for side, one in enumerate(directions)
         ]
-        results = run_layer(passes, regularisers.drop_inputs(xs, masks), steps, settings, context)
+        results = run_layer(
+            directions, regularisers.drop_inputs(xs, masks), flags, settings, context
+        )
         carries += [carry for carry, _ in results]
         ys = merge_directions(merge if top else "concat", [y for _, y in results], leading)
         if not top:

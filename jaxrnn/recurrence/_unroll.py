@@ -7,14 +7,14 @@ from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 from jaxrnn.cells import Cell
 from jaxrnn.cells._fields import check_key
 from jaxrnn.recurrence._arguments import (
+    Flags,
     Settings,
-    Steps,
     answer_in_kind,
     check_cell,
     compiled,
     read_call,
 )
-from jaxrnn.recurrence._layer import Pass, run_layer
+from jaxrnn.recurrence._directions import Direction, run_layer
 
 
 def unroll(
@@ -70,7 +70,7 @@ def unroll(
     """
     check_cell("cell", cell)
     check_key(key)
-    padded, steps, settings = read_call(
+    padded, flags, settings = read_call(
         cell,
         xs,
         seq_lengths,
@@ -87,7 +87,7 @@ def unroll(
         (settings, bool(reverse)),
         params,
         padded,
-        steps,
+        flags,
         initial_carry,
         reset_carry,
         context,
@@ -102,12 +102,12 @@ def _unroll(
     static: tuple[Settings, bool],
     params: PyTree,
     xs: PyTree,
-    steps: Steps,
+    flags: Flags,
     initial_carry: PyTree,
     reset_carry: PyTree,
     context: PyTree,
     key: PRNGKeyArray | None,
 ) -> tuple[PyTree, PyTree]:
     settings, reverse = static
-    one = Pass(cell, params, reverse, initial_carry, reset_carry, key)
-    return run_layer([one], xs, steps, settings, context)[0]
+    one = Direction(cell, params, reverse, initial_carry, reset_carry, key)
+    return run_layer([one], xs, flags, settings, context)[0]

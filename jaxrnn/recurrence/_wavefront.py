@@ -14,17 +14,17 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from jaxrnn.backends._layer import Direction, Layer, Operands
+from jaxrnn.backends._loop import CellConstants, CellInputs, Loop
 from jaxrnn.backends._varying import vary_alike
 from jaxrnn.backends.xla import Scan
-from jaxrnn.backends.xla._loop import move_axis, real_flags
-from jaxrnn.backends.xla._step import bound_step, masked_step
 from jaxrnn.cells import Cell
 from jaxrnn.cells._carry import show_shapes
-from jaxrnn.recurrence._arguments import Settings, Steps
+from jaxrnn.recurrence._arguments import Flags, Settings
 from jaxrnn.recurrence._checkpoint import checkpointed
 from jaxrnn.recurrence._contract import with_batch
-from jaxrnn.recurrence._layer import Pass, prepare, step_keys, widened
+from jaxrnn.recurrence._directions import Direction, prepare, step_keys
+from jaxrnn.recurrence._explain import recorded
+from jaxrnn.recurrence._loops import read_outcome, trace_cells
 from jaxrnn.recurrence._regularisers import Regularisers, layer_keys
 from jaxrnn.recurrence._sharding import follow_batch, mesh_of
 from jaxrnn.recurrence._stack_init import check_readable
@@ -66,6 +66,7 @@ class _Front(Cell):
     cell: Cell
     regularisers: Regularisers
     every_carry: bool
+    batch_shape: tuple[int, ...]
 
     uses_context = True
 
@@ -92,75 +93,76 @@ class _Front(Cell):
         self, context: PyTree, fixed: PyTree, carry: PyTree, x: PyTree, now: _Signals
     ) -> tuple[PyTree, PyTree]:
         params, reset_carry = fixed
-        step = bound_step(self.cell, params, context)
         fed = self.regularisers.drop_inputs(x, now.dropped)
-        carry, y = masked_step(
-            self.cell,
-            lambda start: step(start, fed, now.real, now.key),
-            carry,
-            now.real,
-            now.reset,
-            reset_carry,
-        )
-        return carry, self.regularisers.connect(x, y, now.real)
+        real = jnp.broadcast_to(now.real, self.batch_shape)
+        inputs, mask = jax.tree.map(lambda v: v[None], (CellInputs(fed, now.reset, now.key), real))
+        consts = CellConstants((), params, context, reset_carry)
+        loop = Loop(consts, carry, inputs, None, 1, mask=mask, cell=self.cell)  # pyright: ignore[reportArgumentType]
+        carry, ys = _run(loop, self.batch_shape)
+        return carry, self.regularisers.connect(x, jax.tree.map(lambda v: v[0], ys), now.real)
+
+
+def _run(
+    loop: Loop, batch_shape: tuple[int, ...], every: int | None = None, record: Any = None
+) -> tuple[PyTree, PyTree]:
+    (loop,), structure = trace_cells([vary_alike(loop)], batch_shape)
+    if record:
+        record(Scan(), [loop], "wavefront=True runs all layers in one scan")
+    outcome = checkpointed(Scan(), loop, every) if every else Scan().run([loop])[0]
+    return read_outcome(loop, outcome, structure)[:2]
 
 
 def run_wavefront(
-    passes: Sequence[Pass],
+    directions: Sequence[Direction],
     regularisers: Regularisers,
     xs: PyTree,
-    steps: Steps,
+    flags: Flags,
     settings: Settings,
     context: PyTree,
     key: PRNGKeyArray | None,
 ) -> tuple[tuple[PyTree, ...], PyTree]:
     """Returns each layer's carry and the top outputs, for two or more layers and some steps."""
-    cell, depth = regularisers.zone(passes[0].cell, key), len(passes)
-    layer = Layer(cell, (passes[0].reverse,), len(settings.batch_shape), settings.time_major)
-    clock = _Clock(settings.time, settings.time_axis, depth, passes[0].reverse)
-    with mesh_of(xs), jax.named_scope("wavefront"):
-        call = Operands(xs, (), steps.lengths, steps.mask, context)
-        call, features = _prepare_layers(passes, layer, call, steps.resets, settings)
-        first, *upper = call.directions
-        real = real_flags(layer, call)
+    cell, depth = regularisers.zone(directions[0].cell, key), len(directions)
+    clock = _Clock(settings.time, settings.time_axis, depth, directions[0].reverse)
+    name = f"A wavefront of {depth} layers of {type(directions[0].cell).__name__}"
+    with mesh_of(xs), jax.named_scope("wavefront"), recorded(name) as record:
+        (first, *upper), features = _prepare_layers(directions, xs, flags, settings, context)
+        real = first.real_steps()
 
         def randomise(index: Any, params: PyTree, dropout: bool) -> tuple[PyTree, _Signals]:
             keys = layer_keys(key, index)
             masks = regularisers.input_masks(features, keys.inputs if dropout else None, settings)
-            flags = clock.in_order((real, first.resets, masks))
+            marks = clock.in_order((real, first.xs.reset, masks))
             signals = _Signals(
-                jnp.ones(settings.time, bool) if real is None else flags[0],
-                flags[1],
+                jnp.ones(settings.time, bool) if real is None else marks[0],
+                marks[1],
                 clock.in_order(step_keys(cell, keys.steps[0], settings.time), axis=0),
-                flags[2],
+                marks[2],
             )
-            return widened(
-                passes[0].cell, regularisers.drop_weights(params, keys.weights[0])
-            ), signals
+            return regularisers.drop_weights(params, keys.weights[0]), signals
 
-        stacked: Direction = jax.tree.map(
-            lambda *v: jnp.stack(v), *(d._replace(resets=None) for d in upper)
+        consts, initial = jax.tree.map(
+            lambda *v: jnp.stack(v),
+            *((loop.consts._replace(context=None), loop.initial) for loop in upper),
         )
-        params, signals = randomise(0, first.params, dropout=False)
+        params, signals = randomise(0, first.consts.params, dropout=False)
         upper_params, upper_signals = jax.vmap(functools.partial(randomise, dropout=True))(
-            jnp.arange(1, depth), stacked.params
+            jnp.arange(1, depth), consts.params
         )
-        x, signals = jax.tree.map(clock.extend, (clock.in_order(call.xs), signals))
-        front = Direction(
-            ((params, first.reset_carry), (upper_params, stacked.reset_carry)),
-            (first.initial, stacked.initial),
-        )
+        x, signals = jax.tree.map(clock.extend, (clock.in_order(first.xs.x), signals))
+        fixed = ((params, first.consts.reset_carry), (upper_params, consts.reset_carry))
         ticks = (x, (signals, jax.tree.map(clock.stagger, upper_signals)))
-        call = vary_alike(Operands(ticks, (front,), context=context))
-        layer = Layer(_Front(cell, regularisers, settings.every_carry), (False,), 0, True)
-        if settings.checkpoint_every:
-            (outcome,) = checkpointed(Scan(), layer, call, settings.checkpoint_every)
-        else:
-            (outcome,) = Scan().run(layer, call)
-
-        (lowest, (others, _)), (ys, history) = outcome.carry, outcome.ys
+        front = Loop(
+            CellConstants((), fixed, context, None),
+            (first.initial, initial),
+            CellInputs(ticks, None, None),
+            None,  # pyright: ignore[reportArgumentType]
+            settings.time + depth - 1,
+            cell=_Front(cell, regularisers, settings.every_carry, settings.batch_shape),
+        )
+        (lowest, (others, _)), (ys, history) = _run(front, (), settings.checkpoint_every, record)
         if settings.every_carry:
-            lowest, others = history[0], move_axis(history[1], 1, 0)
+            lowest, others = history[0], _move_axis(history[1], 1, 0)
         carries = [lowest, *(jax.tree.map(lambda v, i=i: v[i], others) for i in range(depth - 1))]
         if settings.every_carry:
             carries = map(clock.steps_of, carries, range(depth))
@@ -168,33 +170,31 @@ def run_wavefront(
 
 
 def _prepare_layers(
-    passes: Sequence[Pass], layer: Layer, call: Operands, resets: Array | None, settings: Settings
-) -> tuple[Operands, PyTree]:
-    """Checks every layer. Returns them as a call's directions, and the features between them."""
-    first, features = prepare(passes[0], layer, call, resets, settings)
+    directions: Sequence[Direction], xs: PyTree, flags: Flags, settings: Settings, context: PyTree
+) -> tuple[list[Loop], PyTree]:
+    """Checks every layer. Returns them as loops, and the features between them."""
+    first, features = prepare(directions[0], xs, flags, settings, context)
     between = with_batch(features, settings.steps_shape)
-    check_readable(passes[0].cell, call.xs, between)
+    check_readable(directions[0].cell, xs, between)
     waiting = jax.tree.map(
         lambda v: jnp.zeros(v.shape, v.dtype), with_batch(features, settings.batch_shape)
     )
-    upper: list[Direction] = []
-    for index, one in enumerate(passes[1:], 1):
-        if _types(one.params) != _types(passes[1].params):
+    upper: list[Loop] = []
+    for index, one in enumerate(directions[1:], 1):
+        if _types(one.params) != _types(directions[1].params):
             raise NoWavefrontError(
                 f"layers above the first must be alike, but {one.params_name} is "
-                f"{_types(one.params)} and {passes[1].params_name} is {_types(passes[1].params)}"
+                f"{_types(one.params)} and {directions[1].params_name} is {_types(directions[1].params)}"
             )
         # The first layer's resets serve all, so they need not be turned around again.
-        own, output = prepare(
-            one._replace(reverse=False), layer, call._replace(xs=between), resets, settings
-        )
-        if index < len(passes) - 1 and _types(output) != _types(features):
+        own, output = prepare(one._replace(reverse=False), between, flags, settings, context)
+        if index < len(directions) - 1 and _types(output) != _types(features):
             raise NoWavefrontError(
                 f"layers above the first must be alike, but layer {index} reads "
                 f"{_types(features)} and gives {_types(output)}"
             )
-        upper.append(own._replace(initial=(own.initial, waiting)))
-    return follow_batch(layer, call._replace(directions=(first, *upper))), features
+        upper.append(own.replace(initial=(own.initial, waiting), xs=first.xs))
+    return follow_batch([first, *upper], len(settings.batch_shape)), features
 
 
 def _types(tree: PyTree) -> str:
@@ -212,7 +212,7 @@ class _Clock:
 
     def in_order(self, tree: PyTree, axis: int | None = None) -> PyTree:
         """Puts time first, in the order in which it is run. A single step stands for all."""
-        tree = move_axis(tree, self.axis if axis is None else axis, 0)
+        tree = _move_axis(tree, self.axis if axis is None else axis, 0)
         tree = jax.tree.map(lambda v: jnp.broadcast_to(v, (self.time, *v.shape[1:])), tree)
         return self._orient(tree)
 
@@ -231,10 +231,14 @@ class _Clock:
     def steps_of(self, ticks: PyTree, layer: int) -> PyTree:
         """The ticks at which a layer worked, in the call's layout."""
         steps = jax.tree.map(lambda v: v[layer : layer + self.time], ticks)
-        return move_axis(self._orient(steps), 0, self.axis)
+        return _move_axis(self._orient(steps), 0, self.axis)
 
     def _orient(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda v: v[::-1], tree) if self.reverse else tree
+
+
+def _move_axis(tree: PyTree, source: int, destination: int) -> PyTree:
+    return jax.tree.map(lambda v: jnp.moveaxis(v, source, destination), tree)
 
 
 def _append_zeros(array: Array, count: int, axis: int) -> Array:

@@ -1,20 +1,25 @@
-// Random calls of the CPU kernels against the oracle, without XLA: `fuzz CASES [FIRST_SEED]`.
+// The CPU kernels without XLA: `fuzz CASES MUTANTS [FIRST_SEED]`.
 //
-// Every buffer is its own allocation of the exact size, so sanitizers see each stray access, and
-// the program runs under qemu. Results start as NaN, so one left unwritten shows.
+// A case replays a recorded call under a random division of the work, checks a row convolution, and
+// tries MUTANTS damaged copies of the call. Each of those must be refused or run to its end; it is
+// for the sanitizers to say whether it stayed in bounds.
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
-#include <deque>
 #include <random>
+#include <thread>
 
-#include "../../jaxrnn/backends/cpu/backward.h"
-#include "../../jaxrnn/backends/cpu/forward.h"
-#include "../../jaxrnn/backends/cpu/row_conv.h"
-#include "oracle.h"
+#include "../../jaxrnn/backends/cpu/problem.h"
+#include "calls.h"
 
 using namespace jaxrnn;
-using oracle::Number;
+
+namespace {
+
+Index pick(std::mt19937& random, Index low, Index high) {
+  return low + random() % (high - low + 1);
+}
 
 // Calls run(schedule) with helpers that come at once, on another thread, or too late.
 template <class Run>
@@ -45,8 +50,9 @@ bool row_conv_passes(unsigned seed) {
   std::vector<std::int32_t> remaining(steps);
   std::int32_t left = -2;
   for (std::int32_t& count : remaining) count = left = left > -2 ? left - 1 : int(random() % 60);
-  const RowConv call{steps, taps, features, x.data(), kernel.data(), remaining.data(), y.data()};
-  with_pool(random, [&](const Schedule& schedule) { call.run(4, schedule); });
+  const RowConvolution call{steps,   taps, features, x.data(), kernel.data(), remaining.data(),
+                            y.data()};
+  with_pool(random, [&](const Schedule& schedule) { run_row_convolution(call, {4, 0, schedule}); });
   for (Index i = 0; i < steps * features; ++i) {
     const Index t = i / features;
     for (Index k = 0; k < taps && k < remaining[t] && t + k < steps; ++k) {
@@ -57,249 +63,281 @@ bool row_conv_passes(unsigned seed) {
   return true;
 }
 
-template <class T>
-class Trial {
- public:
-  Trial(unsigned seed, Storage storage) : random_(seed), storage_(storage) {}
+void run_divided(Call& call, std::mt19937& random) {
+  const int workers = pick(random, 1, pick(random, 0, 15) ? 6 : 64), slices = pick(random, 0, 4);
+  with_pool(random, [&](const Schedule& schedule) { call.run({workers, slices, schedule}); });
+}
 
-  bool passes() {
-    draw_sizes();
-    xs_ = array(steps_ * p_.inputs, 1, storage_, pick(0, 3));
-    p_.xs = xs_->stored();
-    std::vector<Side> sides(pick(1, 2));
-    for (Side& side : sides) draw(side);
-    for (Index row = 0; row < rows_; ++row) {
-      for (Index t = 0; t < p_.time; ++t) {
-        const std::vector<T> poison(p_.inputs, NAN);
-        if (!real(row, t)) p_.xs.write(place(row, t) * p_.inputs, p_.inputs, poison.data());
+template <class T>
+T value_at(const Bytes& bytes, Index at) {
+  T value;
+  std::memcpy(&value, &bytes[at * sizeof(T)], sizeof(T));
+  return value;
+}
+
+double from_float16(int bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const double size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                      : exponent     ? std::ldexp(fraction + 1024, exponent - 25)
+                                     : std::ldexp(fraction, -24);
+  return bits >> 15 ? -size : size;
+}
+
+// NaN for a type that is not floating, whose bits must be equal.
+double number_at(const Bytes& bytes, Type type, Index at) {
+  if (type == kFloat32) return value_at<float>(bytes, at);
+  if (type == kFloat64) return value_at<double>(bytes, at);
+  if (type == kFloat16) return from_float16(value_at<std::uint16_t>(bytes, at));
+  if (type != kBFloat16) return NAN;
+  const std::uint32_t bits = std::uint32_t(value_at<std::uint16_t>(bytes, at)) << 16;
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// The bounds of tests/suite.py, for the narrowest type that a program has.
+double tolerance_of(const Program& program) {
+  constexpr double kBounds[kTypes] = {1.2e-5, 1e-13, 3.2e-2, 4e-3};
+  double bound = kBounds[program.wide ? kFloat64 : kFloat32];
+  for (const BufferType& buffer : program.buffers) bound = std::max(bound, kBounds[buffer.type]);
+  for (const Matrix& matrix : program.matrices) bound = std::max(bound, kBounds[matrix.type]);
+  return bound;
+}
+
+// Flags for the entries of an array of steps.
+std::vector<bool> real_steps(const Call& call) {
+  Problem p{call.sizes};
+  const Bytes &lengths = call.arguments[0], &mask = call.arguments[1];
+  if (!lengths.empty()) p.lengths = reinterpret_cast<const std::int32_t*>(lengths.data());
+  if (!mask.empty()) p.mask = reinterpret_cast<const std::uint8_t*>(mask.data());
+  std::vector<bool> real(p.members * p.batch * p.time);
+  for (Index row = 0; row < p.members * p.batch; ++row) {
+    for (Index t = 0; t < p.time; ++t) real[p.first_step(row) + t * p.inner] = p.is_real(row, t);
+  }
+  return real;
+}
+
+// The first value that differs by more than rounding, or -1.
+Index first_difference(const Bytes& got, const Bytes& want, const BufferType& buffer,
+                       const Program& program, const std::vector<bool>& real) {
+  const bool saved = buffer.extent == kSaved;  // floats held as integers, with unwritten padding
+  const Type type = !saved ? buffer.type : program.wide ? kFloat64 : kFloat32;
+  const Index size = kTypeBytes[type], count = want.size() / size;
+  const auto counts = [&](Index at) { return !saved || real[at / buffer.width]; };
+  double largest = 1;
+  for (Index at = 0; at < count; ++at) {
+    const double value = std::abs(number_at(want, type, at));
+    if (counts(at) && std::isfinite(value)) largest = std::max(largest, value);
+  }
+  const double bound = tolerance_of(program) * largest;
+  for (Index at = 0; at < count; ++at) {
+    if (!counts(at) || std::memcmp(&got[at * size], &want[at * size], size) == 0) continue;
+    const double a = number_at(got, type, at), b = number_at(want, type, at);
+    const bool both_nan = type <= kFloat16 && std::isnan(a) && std::isnan(b);
+    if (!both_nan && !(std::abs(a - b) <= bound)) return at;
+  }
+  return -1;
+}
+
+bool replay_passes(const Call& recorded, std::mt19937& random) {
+  Call call = recorded;
+  // Large and finite in every type, so that a value left unwritten shows, even in place of a NaN.
+  for (Bytes& result : call.results) std::fill(result.begin(), result.end(), 0x7b);
+  run_divided(call, random);
+  const std::vector<bool> real = real_steps(call);
+  int index = 0;
+  for (const Program& program : decode(call.words.data(), call.words.size())) {
+    for (const BufferType& buffer : program.buffers) {
+      if (!buffer.written) continue;
+      const Bytes &got = call.results[index], &want = recorded.results[index];
+      if (const Index at = first_difference(got, want, buffer, program, real); at >= 0) {
+        return std::printf("value %ld of result %d is wrong\n", long(at), index), false;
       }
+      ++index;
     }
-    run<Forward<T>>(sides, &Side::forward);
-    run<Backward<T>>(sides, &Side::backward);
-    return std::all_of(sides.begin(), sides.end(), [&](Side& side) { return check(side); });
+  }
+  return true;
+}
+
+// Damaged calls. Their buffers are made for the damaged program, or few would get past the checks.
+class Mutator {
+ public:
+  Index refused = 0, ran = 0, skipped = 0;
+
+  Mutator() : noise_(1 << 16) {
+    for (char& byte : noise_) byte = random_();
+  }
+
+  void attempt(const Call& recorded, unsigned seed) {
+    random_.seed(seed);
+    std::vector<std::int32_t> words = recorded.words;
+    for (Index left = one_in(4) ? pick(0, 4) : 1; left > 0 && !words.empty(); --left) damage(words);
+    Call call{recorded.name, words};  // a copy has no spare capacity
+    try {
+      const std::vector<Program> programs = decode(call.words.data(), call.words.size());
+      if (std::any_of(programs.begin(), programs.end(), is_enormous)) return void(++skipped);
+      supply(call, programs);
+      if (one_in(10)) damage(call.sizes);
+      if (one_in(10)) damage(one_in(2) ? call.arguments : call.results);
+      run_divided(call, random_);
+      ++ran;
+    } catch (const std::invalid_argument&) {
+      ++refused;
+    } catch (const std::bad_alloc&) {
+      ++refused;
+    }
   }
 
  private:
-  // An input with its tangent and its gradient, or a result with its cotangent.
-  struct Array {
-    Storage storage;
-    std::vector<char> bytes, partner;  // the partner is empty if it is not asked for, or zero
-    oracle::Vector exact;
+  Index pick(Index low, Index high) { return ::pick(random_, low, high); }
+  bool one_in(Index count) { return pick(1, count) == 1; }
 
-    Stored<T> stored() { return {bytes.empty() ? nullptr : bytes.data(), storage}; }
-    Stored<T> other() { return {partner.empty() ? nullptr : partner.data(), storage}; }
-    T* data() { return static_cast<T*>(stored().data); }
-    T* other_data() { return static_cast<T*>(other().data); }
-  };
-
-  struct Side {
-    Direction<T> forward, backward;
-    std::map<std::string, Array*> in, out;
-    std::vector<char> resets;
-    std::vector<T> saved;
-  };
-
-  static constexpr double kTiny = 1e-30;
-
-  Index pick(Index low, Index high) { return low + random_() % (high - low + 1); }
-  Index size(Index usual, Index rare) { return pick(1, pick(0, 15) ? usual : rare); }
-  double uniform() { return random_() / 2147483648.0 - 1; }
-  static double read(Stored<T> array, Index at) {
-    T value;
-    return array.read(at, 1, &value), value;
+  static bool is_enormous(const Program& program) {
+    double values = 0;
+    for (const BufferType& b : program.buffers)
+      values += b.width * (b.extent == kMembers ? 1 : 20.);
+    for (const Register& r : program.registers) values += r.width * 20.;
+    for (const Matrix& m : program.matrices) values += m.terms * m.columns;
+    for (const Instruction& i : program.instructions)
+      values += i.shape[0] * i.shape[1] * i.shape[2];
+    return values > 1e6;
   }
 
-  Index place(Index row, Index t) const {
-    const Index member = row / p_.batch, b = row % p_.batch;
-    return member * p_.batch * p_.time + (p_.time_major ? t * p_.batch + b : b * p_.time + t);
+  // A neighbour of `value`, or of a power of two up to 2^bits.
+  Index boundary(Index value, int bits) {
+    const std::uint64_t power = std::uint64_t{1} << pick(0, one_in(2) ? 6 : bits);
+    const std::uint64_t centres[] = {
+        std::uint64_t(value), value + power, value - power, power, -power, 0};
+    return centres[pick(0, 5)] + pick(-1, 1);
   }
 
-  bool real(Index row, Index t) const {
-    return (lengths_.empty() || t < lengths_[row]) && (mask_.empty() || mask_[place(row, t)]);
-  }
-
-  void draw_sizes() {
-    const char* names[] = {"lstm",
-                           "lstm_peephole",
-                           "lstm_projection",
-                           "lstm_peephole_projection",
-                           "gru_reset_after",
-                           "gru_reset_before",
-                           "tanh",
-                           "relu"};
-    name_ = names[pick(0, 7)];
-    p_.cell = find_cell<T>(name_);
-    p_.members = size(1, 3), p_.batch = size(7, 80), p_.time = size(5, 40);
-    p_.inputs = size(10, 70), p_.units = size(20, 100);
-    p_.outputs = projects() ? size(20, 50) : p_.units;
-    p_.time_major = pick(0, 1);
-    rows_ = p_.members * p_.batch, steps_ = rows_ * p_.time;
-    lengths_.resize(pick(0, 1) * rows_), mask_.resize(pick(0, 1) * steps_);
-    for (auto& length : lengths_) length = pick(0, 15) ? pick(0, p_.time) : std::int32_t(random_());
-    for (auto& flag : mask_) flag = pick(0, 3) > 0;
-    p_.lengths = lengths_.empty() ? nullptr : lengths_.data();
-    p_.mask = mask_.empty() ? nullptr : reinterpret_cast<const bool*>(mask_.data());
-  }
-
-  bool projects() const { return name_.find("projection") != name_.npos; }
-
-  Array* blank(Index count, Storage storage, bool present, bool partnered) {
-    const Index bytes = count * (storage == Storage::kFull ? sizeof(T) : 2);
-    return &arrays_.emplace_back(Array{storage, std::vector<char>(bytes * present, -1),
-                                       std::vector<char>(bytes * partnered, -1),
-                                       oracle::Vector(count)});
-  }
-
-  void fill(Stored<T> array, Index count, double scale) {
-    std::vector<T> values(count);
-    for (T& value : values) value = scale * uniform();
-    if (array) array.write(0, count, values.data());
-  }
-
-  Array* array(Index count, double scale, Storage storage, bool differentiated) {
-    Array* a = blank(count, storage, true, differentiated);
-    fill(a->stored(), count, scale);
-    for (Index i = 0; i < count; ++i)
-      a->exact[i] = {read(a->stored(), i), differentiated * kTiny * uniform()};
-    return a;
-  }
-
-  void draw(Side& s) {
-    Direction<T>&f = s.forward, &b = s.backward;
-    const auto input = [&](const std::string& name, Index count, Index fan_in, T*& value,
-                           T*& gradient) {
-      Array* a = s.in[name] = array(count, 1 / std::sqrt(fan_in), Storage::kFull, pick(0, 3));
-      value = a->data(), gradient = a->other_data();
-    };
-    const auto weight = [&](const std::string& name, Index rows, Index columns,
-                            T* Weights<T>::* field) {
-      input(name, p_.members * rows * columns, rows, f.weights.*field, b.d_weights.*field);
-    };
-    const auto output = [&](const std::string& name, Index count, Storage storage) {
-      Array* a = s.out[name] = blank(count, storage, pick(0, 3), pick(0, 2));
-      fill(a->other(), count, 1);
-      return a;
-    };
-    weight("input_kernel", p_.inputs, p_.gates(), &Weights<T>::input_kernel);
-    weight("recurrent_kernel", p_.outputs, p_.gates(), &Weights<T>::recurrent_kernel);
-    if (pick(0, 3)) weight("bias", 1, p_.gates(), &Weights<T>::bias);
-    if (p_.cell->vectors && pick(0, 7))
-      weight("vectors", p_.cell->vectors, p_.units, &Weights<T>::vectors);
-    if (projects()) weight("projection", p_.units, p_.outputs, &Weights<T>::projection_kernel);
-    s.resets.resize(pick(0, 1) * steps_);
-    for (char& flag : s.resets) flag = pick(0, 3) == 0;
-    for (const std::string part : {"h", "c"}) {
-      if (part == "c" && !p_.cell->has_c) continue;
-      const auto field = part == "h" ? &State<T>::h : &State<T>::c;
-      const Index width = part == "h" ? p_.outputs : p_.units;
-      input("initial." + part, rows_ * width, 1, f.initial.*field, b.initial.*field);
-      if (!s.resets.empty())
-        input("reset." + part, rows_ * width, 1, f.reset.*field, b.reset.*field);
-      Array* final = output("final." + part, rows_ * width, Storage::kFull);
-      Array* every = output("every." + part, steps_ * width, Storage::kFull);
-      f.final.*field = final->data(), b.final.*field = final->other_data();
-      f.every.*field = every->data(), b.every.*field = every->other_data();
+  void damage(std::vector<std::int32_t>& words) {
+    const Index last = words.size() - 1;
+    // The tables come first, and are a small share of the words.
+    const Index at = pick(0, one_in(3) ? std::min<Index>(last, 150) : last);
+    switch (pick(0, 15)) {
+      case 0:
+        words.erase(words.begin() + at);
+        break;
+      case 1:
+        words.insert(words.begin() + at, std::int32_t(words[at]));
+        break;
+      case 2:
+        words.resize(at);
+        break;
+      case 3:
+        std::swap(words[at], words[pick(0, last)]);
+        break;
+      case 4:
+        std::swap(words[at], words[std::min(last, at + pick(1, 5))]);
+        break;
+      case 5:
+        words[at] ^= 1u << pick(0, 31);
+        break;
+      case 6:
+        words[at] ^= 1u << pick(0, 4);
+        break;
+      case 7:
+        words[at] += one_in(2) ? 1u : -1u;
+        break;
+      case 8:
+        words[at] = words[pick(0, last)];
+        break;
+      case 9:
+        replace_opcode(words, at);
+        break;
+      default:
+        words[at] = boundary(words[at], 31);
     }
-    Array* ys = output("ys", steps_ * p_.outputs, storage_);
-    f.ys = ys->stored(), b.ys = ys->other();
-    s.in["xs"] = &arrays_.emplace_back(*xs_);
-    b.d_xs = s.in["xs"]->other();
-    s.saved.resize(steps_ * p_.saved_width(), NAN);
-    b.weights = f.weights, f.saved = b.saved = s.saved.data(), f.reverse = b.reverse = pick(0, 1);
-    f.resets = b.resets =
-        s.resets.empty() ? nullptr : reinterpret_cast<const bool*>(s.resets.data());
   }
 
-  // The two passes divide the work differently.
-  template <class Loop>
-  void run(std::vector<Side>& sides, Direction<T> Side::* pass) {
-    p_.directions.clear();
-    for (Side& side : sides) p_.directions.push_back(side.*pass);
-    const Threads threads{int(size(6, 64)), int(pick(0, 4))};
-    with_pool(random_, [&](const Schedule& schedule) { run_tasks<Loop>(p_, threads, schedule); });
+  // Opcodes are hashes, which no other damage would hit. They are also the only large words.
+  void replace_opcode(std::vector<std::int32_t>& words, Index from) {
+    const auto found =
+        std::find_if(words.begin() + from, words.end(), [](auto word) { return word > 1 << 20; });
+    const Operations all = operations<float>();
+    if (found != words.end()) *found = opcode(all.list[pick(0, all.count - 1)].name);
   }
 
-  // Fills the results' `exact`, and returns how near a relu came to its kink.
-  double expect(Side& s) {
-    double nearest = 1;
-    for (Index row = 0; row < rows_; ++row) {
-      oracle::Cell cell{name_, p_.units, {}};
-      for (auto& [name, a] : s.in)
-        cell.weights[name] = &a->exact[a->exact.size() / p_.members * (row / p_.batch)];
-      const auto get = [&](const std::string& name, Index at, Index width) {
-        if (!s.in.count(name)) return oracle::Vector();
-        return oracle::Vector(&s.in[name]->exact[at * width],
-                              &s.in[name]->exact[at * width] + width);
-      };
-      const auto put = [&](const std::string& name, Index at, const oracle::Vector& v) {
-        if (s.out.count(name)) std::copy(v.begin(), v.end(), &s.out[name]->exact[at * v.size()]);
-      };
-      oracle::Vector c = get("initial.c", row, p_.units), h = get("initial.h", row, p_.outputs);
-      for (Index k = 0; k < p_.time; ++k) {
-        const Index t = s.forward.reverse ? p_.time - 1 - k : k, at = place(row, t);
-        if (!real(row, t)) continue;
-        if (!s.resets.empty() && s.resets[at])
-          c = get("reset.c", row, p_.units), h = get("reset.h", row, p_.outputs);
-        cell.step(get("xs", at, p_.inputs), c, h);
-        if (projects()) h = cell.times(h, "projection", p_.outputs);
-        put("ys", at, h), put("every.h", at, h), put("every.c", at, c);
-      }
-      put("final.h", row, h), put("final.c", row, c);
-      nearest = std::min(nearest, cell.nearest_kink);
+  void damage(Sizes& sizes) {
+    Index* const fields[] = {&sizes.members, &sizes.batch, &sizes.time, &sizes.inner};
+    Index &field = *fields[pick(0, 3)], &other = *fields[pick(0, 3)];
+    one_in(3) ? std::swap(field, other) : void(field = boundary(field, 63));
+  }
+
+  void damage(std::vector<Bytes>& buffers) {
+    if (buffers.empty() || one_in(8)) return buffers.push_back(noise(pick(0, 8)));
+    const Index last = buffers.size() - 1, at = pick(0, last), size = buffers[at].size();
+    switch (pick(0, 3)) {
+      case 0:
+        buffers.erase(buffers.begin() + at);
+        break;
+      case 1:
+        std::swap(buffers[at], buffers[pick(0, last)]);
+        break;
+      case 2:
+        buffers[at] = noise(size * pick(0, 4) / 2);
+        break;
+      default:
+        buffers[at] = noise(std::max<Index>(0, size + pick(-8, 8)));
     }
-    return nearest;
   }
 
-  bool check(Side& s) {
-    // The bounds of tests/suite.py.
-    const double tolerance = storage_ == Storage::kBFloat16  ? 3.2e-2
-                             : storage_ == Storage::kFloat16 ? 4e-3
-                             : sizeof(T) == 4                ? 1.2e-5
-                                                             : 1e-13;
-    const bool smooth = expect(s) > tolerance;
-    double slope = 0, got = 0, norm = 0;
-    for (auto& [name, a] : s.out) {
-      double largest = 1;
-      for (Number value : a->exact) largest = std::max(largest, std::abs(value.real()));
-      for (std::size_t i = 0; i < a->exact.size(); ++i) {
-        if (a->other()) slope += read(a->other(), i) * a->exact[i].imag() / kTiny;
-        if (a->stored() &&
-            !(std::abs(read(a->stored(), i) - a->exact[i].real()) <= tolerance * largest)) {
-          return std::printf("%s of %s is wrong\n", name.c_str(), name_.c_str()), false;
-        }
+  Bytes noise(Index count) {
+    Bytes bytes(count);
+    for (Index at = 0, part; at < count; at += part) {
+      const Index from = pick(0, noise_.size() / 2);
+      part = std::min<Index>(count - at, noise_.size() - from);
+      std::memcpy(&bytes[at], &noise_[from], part);
+    }
+    return bytes;
+  }
+
+  void supply(Call& call, const std::vector<Program>& programs) {
+    const Index members = one_in(8) ? 2 : 1, batch = pick(1, one_in(50) ? 70 : 4),
+                time = pick(1, batch <= 4 && one_in(50) ? 70 : 3);
+    const Index rows = members * batch, steps = rows * time;
+    call.sizes = {members, batch, time, one_in(2) ? 1 : batch};
+    Bytes lengths(one_in(2) ? 0 : 4 * rows), mask(one_in(2) ? 0 : steps);
+    for (std::size_t at = 0; at < lengths.size(); at += 4) {
+      const std::int32_t length = one_in(8) ? boundary(time, 31) : pick(0, time);
+      std::memcpy(&lengths[at], &length, 4);
+    }
+    for (char& flag : mask) flag = one_in(4) ? 0 : random_();
+    call.arguments = {lengths, mask};
+    for (const Program& program : programs) {
+      for (const BufferType& b : program.buffers) {
+        const Index owners = b.written || one_in(2) ? members : 1;
+        const Index entries = b.extent == kMembers ? owners : b.extent == kRows ? rows : steps;
+        (b.written ? call.results : call.arguments).push_back(noise(entries * b.entry_bytes()));
       }
     }
-    for (auto& [name, a] : s.in) {
-      for (std::size_t i = 0; a->other() && i < a->exact.size(); ++i) {
-        got += read(a->other(), i) * a->exact[i].imag() / kTiny;
-        norm = std::hypot(norm, read(a->other(), i));
-      }
-    }
-    if (std::isfinite(got) &&
-        (!smooth || std::abs(got - slope) <= 3 * tolerance * std::max(1.0, norm)))
-      return true;
-    return std::printf("the slope of %s is %g, not %g\n", name_.c_str(), got, slope), false;
   }
 
   std::mt19937 random_;
-  Storage storage_;
-  std::string name_;
-  Problem<T> p_;
-  Index rows_, steps_;
-  std::vector<std::int32_t> lengths_;
-  std::vector<char> mask_;
-  std::deque<Array> arrays_;
-  Array* xs_;
+  Bytes noise_;
 };
 
+}  // namespace
+
 int main(int count, char** arguments) {
-  const unsigned cases = std::stoul(arguments[1]), first = count > 2 ? std::stoul(arguments[2]) : 0;
+  if (count < 3) return std::puts("usage: fuzz CASES MUTANTS [FIRST_SEED]"), 2;
+  const unsigned cases = std::stoul(arguments[1]), mutants = std::stoul(arguments[2]),
+                 first = count > 3 ? std::stoul(arguments[3]) : 0;
+  const std::vector<Call> calls = recorded_calls();
+  Mutator mutator;
   unsigned failed = 0;
   for (unsigned seed = first; seed < first + cases; ++seed) {
-    const bool passed = seed % 4 == 3 ? Trial<double>(seed, Storage::kFull).passes()
-                                      : Trial<float>(seed, Storage(seed % 4)).passes();
-    if (!passed || !row_conv_passes(seed)) ++failed, std::printf("  at seed %u\n", seed);
+    std::mt19937 random(seed);
+    const Call& call = calls[seed % calls.size()];
+    if (!replay_passes(call, random) || !row_conv_passes(seed)) {
+      ++failed, std::printf("  at seed %u, %s\n", seed, call.name.c_str());
+    }
+    for (unsigned i = 0; i < mutants; ++i) mutator.attempt(call, random());
   }
-  std::printf("%u passed, %u failed\n", cases - failed, failed);
+  std::printf("%u passed, %u failed, of %zu recorded calls\n", cases - failed, failed,
+              calls.size());
+  std::printf("mutants: %ld refused, %ld ran, %ld too large to run\n", long(mutator.refused),
+              long(mutator.ran), long(mutator.skipped));
   return failed > 0;
 }

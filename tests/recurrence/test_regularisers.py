@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxrnn
-from jaxrnn.backends._choice import _cpu_kernel_loads
+from jaxrnn.backends.cpu import CpuKernel
 from jaxrnn.backends.xla import ACCELERATOR
 from tests import oracle
 from tests.suite import assert_close, random_params
@@ -177,16 +177,19 @@ def test_steps_with_one_key_equal_one_call():
     assert_close(stepped, (carry, ys.swapaxes(0, 1)))
 
 
-def test_all_but_zoneout_keep_the_kernel():
-    if not _cpu_kernel_loads():
+def test_all_keep_the_kernel():
+    if CpuKernel().unavailable():
         pytest.skip("the CPU kernels are not built")
     net = jaxrnn.Stack(
-        jaxrnn.LSTMCell(4), num_layers=2, dropout=RATE, weight_dropout=RATE, residual=True
+        jaxrnn.LSTMCell(4),
+        num_layers=2,
+        dropout=RATE,
+        weight_dropout=RATE,
+        zoneout=RATE,
+        residual=True,
     )
     params = random_params(net, 4)
     assert_close(*(net.apply(params, XS, key=KEY, implementation=way) for way in ("cpu", "xla")))
-    with pytest.raises(ValueError, match="Zoneout"):
-        dataclasses.replace(net, zoneout=RATE).apply(params, XS, key=KEY, implementation="cpu")
 
 
 @pytest.mark.parametrize("name", ["dropout", "weight_dropout", "zoneout"])

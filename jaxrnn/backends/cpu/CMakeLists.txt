@@ -1,29 +1,42 @@
 # One library per instruction set, all from one source. Were they linked together, the linker could
 # keep an AVX-512 copy of an inline function for the baseline to call.
-function(add_kernels name)
-  add_library(cpu_${name} MODULE binding.cc)
+function(compile_for name flags)
+  add_library(${name} OBJECT ${ARGN})
+  set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   # Contraction gives fused multiply-adds. Nothing else that changes arithmetic is allowed.
-  target_compile_options(cpu_${name} PRIVATE -ffp-contract=fast -fno-tree-vectorize -Wno-psabi ${ARGN})
+  target_compile_options(${name} PRIVATE -O2 -ffp-contract=fast -fno-tree-vectorize -Wno-psabi ${flags})
   # GCC would otherwise undo the interleaving of bundle.h.
-  target_compile_options(cpu_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
-  target_link_libraries(cpu_${name} PRIVATE xla_ffi)
+  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
+endfunction()
+
+# The builds with and without bfloat16 products share the interpreter named by `interpreter`.
+function(add_kernels name interpreter)
+  if(NOT TARGET interpreter_${interpreter})
+    compile_for(interpreter_${interpreter} "${ARGN}" operations.cc loops.cc decode.cc row_conv.cc)
+  endif()
+  compile_for(products_${name} "${ARGN}" product.cc)
+  add_library(cpu_${name} MODULE)
+  target_link_libraries(cpu_${name} PRIVATE binding interpreter_${interpreter} products_${name})
   install(TARGETS cpu_${name} DESTINATION jaxrnn/backends/lib)
 endfunction()
+
+compile_for(binding "" binding.cc)
+target_link_libraries(binding PUBLIC xla_ffi)
 
 add_library(cpu_detect MODULE detect.cc)
 install(TARGETS cpu_detect DESTINATION jaxrnn/backends/lib)
 
-add_kernels(baseline)
+add_kernels(baseline baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_kernels(avx2 ${avx2})
-  add_kernels(avx512 ${avx512})
+  add_kernels(avx2 avx2 ${avx2})
+  add_kernels(avx512 avx512 ${avx512})
 
   include(CheckCXXSourceCompiles)
   check_cxx_source_compiles("int main() { return __builtin_cpu_supports(\"avx512bf16\"); }" KNOWS_BF16)
   if(KNOWS_BF16)
-    add_kernels(avx512bf16 ${avx512} -mavx512bf16)
+    add_kernels(avx512bf16 avx512 ${avx512} -mavx512bf16)
     target_compile_definitions(cpu_detect PRIVATE JAXRNN_BUILDS_BF16)
   endif()
 endif()

@@ -1,5 +1,5 @@
 """C++ kernels for the CPU."""
 
-from jaxrnn.backends.cpu._kernel import CpuKernel
+from jaxrnn.backends.cpu._backend import CpuKernel
 
 __all__ = ["CpuKernel"]

@@ -5,7 +5,7 @@
 
 namespace jaxrnn {
 
-// How xs, ys and their cotangents are stored. kFull is the type that the kernel computes in.
+// How an array is stored. kFull is the type that the kernel computes in.
 enum class Storage { kFull, kBFloat16, kFloat16 };
 
 using Words = Vec<std::uint32_t>;
@@ -71,26 +71,11 @@ JAXRNN_INLINE Vec<T> round_to(Storage storage, Vec<T> x) {
   return x;
 }
 
-// Copies an operand of a product, rounding it as the precision rule asks.
-template <class T>
-JAXRNN_INLINE void copy_rounded(Storage storage, const T* from, Index count, T* to) {
-  if (storage == Storage::kFull) return copy(from, count, to);
-  for_vectors<T>(count, [=](Index at, auto n) JAXRNN_LAMBDA {
-    store(to + at, round_to<T>(storage, load(from + at, n)), n);
-  });
-}
-
-// An array of xs, ys or their cotangents, addressed by element.
+// An array of floating values, addressed by element.
 template <class T>
 struct Stored {
   void* data = nullptr;
   Storage storage = Storage::kFull;
-
-  explicit operator bool() const { return data; }
-
-  char* address(Index at) const {
-    return static_cast<char*>(data) + at * (storage == Storage::kFull ? sizeof(T) : 2);
-  }
 
   template <class Count>
   JAXRNN_INLINE Vec<T> get(Index at, Count n) const {
@@ -109,12 +94,6 @@ struct Stored {
                               JAXRNN_LAMBDA { store(to + at, self.get(start + at, n), n); });
   }
 
-  JAXRNN_INLINE void add_to(Index start, Index count, T* to) const {
-    for_vectors<T>(count, [=, self = *this](Index at, auto n) JAXRNN_LAMBDA {
-      store(to + at, load(to + at, n) + self.get(start + at, n), n);
-    });
-  }
-
   JAXRNN_INLINE void write(Index start, Index count, const T* from) const {
     if (storage == Storage::kFull) return copy(from, count, static_cast<T*>(data) + start);
     if constexpr (std::is_same_v<T, float>) {
@@ -123,14 +102,6 @@ struct Stored {
         copy_short<2>(static_cast<std::uint16_t*>(self.data) + start + at, &halves, half_bytes(n));
       });
     }
-  }
-
-  JAXRNN_INLINE void prefetch(Index start, Index count) const {
-    jaxrnn::prefetch(address(start), address(start + count) - address(start));
-  }
-
-  void zero(Index start, Index count) const {
-    std::memset(address(start), 0, address(start + count) - address(start));
   }
 };
 

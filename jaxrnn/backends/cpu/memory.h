@@ -9,6 +9,10 @@
 #include <new>
 #include <vector>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include "vector.h"
 
 namespace jaxrnn {
@@ -97,14 +101,21 @@ constexpr Index spread(Index count) {
 }
 
 // Hands out pieces of a block. Without a block it only measures them.
-class Carver {
+class Arena {
  public:
-  explicit Carver(char* block = nullptr) : block_(block) {}
+  explicit Arena(char* block = nullptr) : block_(block) {}
 
   template <class T>
   T* take(Index count) {
-    const std::size_t start = used_;
+    const Index start = used_;
+    if (count > kMostBytes || used_ > kMostBytes) throw std::bad_alloc();
     used_ += round_up(count * sizeof(T), kCacheLine) + kCacheLine;
+#ifdef __SANITIZE_ADDRESS__  // the gap after each piece is out of bounds
+    if (block_) {
+      ASAN_POISON_MEMORY_REGION(block_ + start, used_ - start);
+      ASAN_UNPOISON_MEMORY_REGION(block_ + start, count * sizeof(T));
+    }
+#endif
     return block_ ? reinterpret_cast<T*>(block_ + start) : nullptr;
   }
 
@@ -113,11 +124,14 @@ class Carver {
     return {take<T>(count * spread<T>(width)), spread<T>(width)};
   }
 
+  bool measures() const { return !block_; }
   std::size_t used() const { return used_; }
 
  private:
+  static constexpr Index kMostBytes = Index{1} << 46;
+
   char* block_;
-  std::size_t used_ = 0;
+  Index used_ = 0;
 };
 
 }  // namespace jaxrnn

@@ -2,11 +2,12 @@
 // and it fixes the order of every sum, so results do not depend on timing.
 //
 // A *task* is a group of rows of one member and direction; tasks share nothing. A task may be cut
-// further into *slices* of units, whose threads meet at every step.
+// further into *slices*, whose threads divide the columns of each product and the rows of all other
+// work, and meet in between.
 #pragma once
 
 #include <algorithm>
-#include <numeric>
+#include <cmath>
 #include <vector>
 
 #include "problem.h"
@@ -14,11 +15,6 @@
 #include "team.h"
 
 namespace jaxrnn {
-
-struct Threads {
-  int available = 1;
-  int slices = 0;  // if set, all threads are used whether or not they pay, with this many slices
-};
 
 struct Sequence {
   Index row, steps;  // `steps` counts the real ones
@@ -31,15 +27,53 @@ struct Task {
   Index count;
 };
 
+// The work of one step of one row, in vector multiply-adds, two of which take a cycle.
+struct Costs {
+  double recurrent = 0, hoisted = 0;  // products in the step, and those done a chunk at a time
+  double other = 0;
+  double weights = 0;    // vectors of matrices and of their gradients
+  double exchanged = 0;  // cache lines that pass between slices
+  double row_bytes[kSpaces] = {};
+  Index meetings, lines = 1;  // phases of a step, and cache lines in the widest product's result
+
+  explicit Costs(const Program& program) : meetings(program.phases[kStep].size()) {
+    const double bytes = program.value_bytes(), lanes = kVectorBytes / bytes;
+    for (const Register& r : program.registers) row_bytes[r.space] += r.width * bytes;
+    const auto add_product = [&](auto matrix, Index count, double& total) {
+      const double vectors = matrix.terms * std::ceil(matrix.columns / lanes);
+      weights += vectors, total += count * vectors;
+      exchanged += count * (matrix.terms + matrix.columns) * bytes / kCacheLine;
+      lines = std::max(lines, ceil_div(matrix.columns * program.value_bytes(), kCacheLine));
+    };
+    for (Section section : {kBefore, kStep, kAfter}) {
+      for (const Phase& phase : program.phases[section]) {
+        for (Index at = phase.begin; at < phase.end; ++at) {
+          const Instruction& ins = program.instructions[at];
+          if (ins.kind == Kind::kSum) {
+            add_product(program.gradients[ins.index], ins.shape[1], hoisted);
+          } else if (ins.kind == Kind::kProduct) {
+            add_product(program.matrices[ins.index], ins.shape[1], section == kStep ? recurrent : hoisted);
+          } else {
+            other += kOperationCost * ins.shape[0] * ins.shape[1] * std::ceil(ins.shape[2] / lanes);
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr double kOperationCost = 6;  // of an average instruction, on one vector
+};
+
 class Plan {
  public:
   int workers, slices = 1;
   Index groups = 1;  // tasks per member and direction, which are consecutive
   Index block_rows;  // rows that go through time together
   Index chunk_rows;  // steps of rows whose input products, or weight gradients, are done together
+  Index tile_rows;   // the most rows that a run of instructions works on at a time
 
-  template <class T>
-  Plan(const Problem<T>& p, Threads threads) : batch_(p.batch), directions_(p.directions.size()) {
+  Plan(const Problem& p, const Threads& threads) : batch_(p.batch), directions_(p.directions.size()) {
     Index steps = 0, longest = 0;
     std::vector<Sequence> sorted(p.members * p.batch);
     for (Index row = 0; row < p.members * p.batch; ++row) {
@@ -48,7 +82,8 @@ class Plan {
       sorted[row] = {row, count};
       steps += count, longest = std::max(longest, count);
     }
-    divide(p, threads, steps, longest);
+    const Costs costs(p.directions[0].program);
+    divide(p, costs, threads, steps, longest);
 
     // Rows are dealt to and fro, which evens out the groups' steps.
     for (auto first = sorted.begin(); first != sorted.end(); first += batch_) {
@@ -66,8 +101,14 @@ class Plan {
     starts_.push_back(sequences_.size());
 
     const Index rows = ceil_div(batch_, groups);
-    block_rows = ceil_div(rows, ceil_div(rows, kMostBlockRows));
-    chunk_rows = std::clamp(block_rows * longest, block_rows, kMostChunkRows);
+    // More rows use each weight more often, but their own values should stay in the cache too.
+    const double room = std::max(kNearBytes, 2 * costs.weights * kVectorBytes);
+    const auto fitting = [&](Space space, Index most) {
+      return Index(std::clamp<double>(room / (costs.row_bytes[space] + 1), 1, most));
+    };
+    block_rows = ceil_div(rows, ceil_div(rows, fitting(kBlock, kMostBlockRows)));
+    chunk_rows = std::max(block_rows, std::min(block_rows * longest, fitting(kChunk, kMostChunkRows)));
+    tile_rows = fitting(kTile, std::min(chunk_rows, kMostTileRows));
     workers = std::min<Index>(workers, tasks() * slices);
   }
 
@@ -94,19 +135,14 @@ class Plan {
   static constexpr int kMostSlices = 16;
 
   // Costs, in vector multiply-adds, two of which take a cycle.
-  static constexpr double kMeetCost = 1500;  // slices meeting once
+  static constexpr double kMeetCost = 700;  // slices meeting once
+  static constexpr double kLineCost = 16;    // a cache line passing between them
   static constexpr double kPackCost = 16;    // packing a vector of weights, or summing its gradient
   static constexpr double kNearBytes = 400e3;           // weights that stay in a core's own cache
   static constexpr double kNearRows = 2, kFarRows = 5;  // fewer rows than this wait for the weights
 
-  template <class T>
-  void divide(const Problem<T>& p, Threads threads, Index steps, Index longest) {
-    double recurrent = 0;
-    for (int s = 0; s < p.cell->stages; ++s) recurrent += p.operand_width(s) * p.stage_width(s);
-    recurrent /= kLanes<T>;
-    // The activations cost about as much as 16 more inputs.
-    const double hoisted = double(p.inputs + 16) * p.gates() / kLanes<T>;
-    const double total = (recurrent + hoisted) * steps * directions_;
+  void divide(const Problem& p, const Costs& c, const Threads& threads, Index steps, Index longest) {
+    const double total = (c.recurrent + c.hoisted + c.other) * steps * directions_;
     workers = threads.slices ? threads.available
                              : std::clamp<double>(total / kWakeCost, 1, threads.available);
     const int each = std::max<Index>(1, workers / (p.members * directions_));
@@ -117,15 +153,16 @@ class Plan {
     }
 
     double least = 0;
-    const Index lines = ceil_div(p.units * sizeof(T), kCacheLine);
-    for (int cut = 1; cut <= std::min<Index>({each, kMostSlices, lines}); ++cut) {
-      const Index count = std::min<Index>(batch_, each / cut);
-      const double rows = ceil_div(batch_, count), part = double(ceil_div(lines, cut)) / lines;
-      const double floor = recurrent * part * kVectorBytes < kNearBytes ? kNearRows : kFarRows;
-      const double exchange = cut == 1 ? 0 : kMeetCost + 100 * cut + 64 * rows * lines;
-      const double step = (std::max(rows, floor) * recurrent + rows * hoisted) * part;
-      const double cost = (step + exchange * p.cell->stages) * longest +
-                          kPackCost * (recurrent + hoisted) * part * (1 + 0.25 * (count - 1));
+    for (int cut = 1; cut <= std::min<Index>({each, kMostSlices, c.lines}); ++cut) {
+      const Index count = std::min<Index>(batch_, each / cut), rows = ceil_div(batch_, count);
+      const double part = double(ceil_div(c.lines, cut)) / c.lines;
+      const double floor = c.recurrent * part * kVectorBytes < kNearBytes ? kNearRows : kFarRows;
+      const double exchange =
+          cut == 1 ? 0 : (kMeetCost + 50 * cut) * c.meetings + kLineCost * rows * c.exchanged;
+      const double step = (std::max<double>(rows, floor) * c.recurrent + rows * c.hoisted) * part +
+                          ceil_div(rows, cut) * c.other;
+      const double cost =
+          (step + exchange) * longest + kPackCost * c.weights * part * (1 + 0.25 * (count - 1));
       if (cut == 1 || cost < least) least = cost, slices = cut, groups = count;
     }
   }

@@ -6,17 +6,14 @@
 
 #include <atomic>
 #include <cfenv>
-#include <functional>
 #include <memory>
 #include <thread>
 #include <vector>
 
+#include "call.h"
 #include "vector.h"
 
 namespace jaxrnn {
-
-// Runs a function on some other thread, at some time; or at once, or never.
-using Schedule = std::function<void(std::function<void()>)>;
 
 // The least work that is worth waking a thread for, in vector multiply-adds.
 constexpr double kWakeCost = 250e3;
@@ -65,20 +62,21 @@ struct alignas(2 * kCacheLine) Progress {
 
 // One thread's place in a task that is a series of *phases*, each cut into the same slices. Every
 // thread in the team walks through all the phases.
-class Teammate {
+class Worker {
  public:
-  Teammate(Progress* progress, int slices, int own)
+  Worker(Progress* progress, int slices, int own)
       : progress_(progress), slices_(slices), own_(own) {}
 
   // Returns once work(slice) has run for every slice, by anyone. A thread starts with its own
   // slice, whose weights are in its cache, and then takes any that nobody has begun.
   template <class Work>
   JAXRNN_INLINE void phase(const Work& work) {
+    if (slices_ == 1) return work(0);
     const Index open = count_;
     count_ += 2;
     for (int turn = 0, slice = own_; turn < slices_;
          ++turn, slice = slice + 1 < slices_ ? slice + 1 : 0) {
-      if (slices_ > 1 && !claim(slice, open)) continue;
+      if (!claim(slice, open)) continue;
       work(slice);
       progress_[slice].count.store(count_, std::memory_order_release);
     }

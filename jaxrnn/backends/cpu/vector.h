@@ -4,12 +4,13 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 #endif
 
-#include "../pointwise.h"
+#define JAXRNN_INLINE inline __attribute__((always_inline))
 
 namespace jaxrnn {
 
@@ -149,6 +150,19 @@ JAXRNN_INLINE void add(const T* from, Index count, T* to) {
   for_vectors<T>(count, [=](Index at, auto n) JAXRNN_LAMBDA {
     store(to + at, load(to + at, n) + load(from + at, n), n);
   });
+}
+
+// Joins all lanes into the first, by halves.
+template <class T, int kHalf = kLanes<T> / 2, class Join, int... kLane>
+JAXRNN_INLINE Vec<T> fold_lanes(Vec<T> x, Join join, std::integer_sequence<int, kLane...> lanes) {
+  x = join(x, Vec<T>{x[kLane ^ kHalf]...});
+  if constexpr (kHalf > 1) return fold_lanes<T, kHalf / 2>(x, join, lanes);
+  return x;
+}
+
+template <class T, class Join>
+JAXRNN_INLINE Vec<T> fold_lanes(Vec<T> x, Join join) {
+  return fold_lanes<T>(x, join, std::make_integer_sequence<int, kLanes<T>>{});
 }
 
 // Asks for memory that is needed soon, so that its cache misses overlap with other work.

@@ -1,7 +1,7 @@
 # nvcc is called directly, and allowed to fail. With CUDA enabled as a language, a toolkit that is
 # too old, or at odds with the host compiler, would fail the build and so cost the CPU kernels too.
 set(library "${CMAKE_CURRENT_BINARY_DIR}/cuda.so")
-file(GLOB sources *.cc *.cu *.cuh *.h ../*.h)
+file(GLOB sources *.cc *.cu *.cuh *.h)
 add_custom_command(
   OUTPUT "${library}"
   DEPENDS ${sources}

@@ -1,5 +1,5 @@
 """Persistent kernels for NVIDIA GPUs."""
 
-from jaxrnn.backends.cuda._kernel import CudaKernel
+from jaxrnn.backends.cuda._backend import CudaKernel
 
 __all__ = ["CudaKernel"]

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <string>
 
-#include "../buffers.h"
+#include "buffers.h"
 #include "problem.h"
 
 namespace jaxrnn::gpu {

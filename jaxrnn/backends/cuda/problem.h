@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include "../pointwise.h"
+#include "pointwise.h"
 
 struct CUstream_st;
 

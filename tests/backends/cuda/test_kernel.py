@@ -7,8 +7,8 @@ import pytest
 
 from jaxrnn import GRUCell, LSTMCell, unroll
 from jaxrnn.backends import xla
-from jaxrnn.backends._kernel import native_cell
 from jaxrnn.backends.cuda import CudaKernel
+from jaxrnn.backends.cuda._cells import native_cell
 from tests.builtin import case_of
 from tests.suite import assert_close, check, random_params
 

@@ -87,7 +87,7 @@ def test_it_compiles_for_sm_80_and_sm_90_with_everything_in_registers(tmp_path):
     )
     assert built.returncode == 0, built.stderr
     targets = re.findall(r"Compiling entry function '\w+' for '(\w+)'", built.stderr)
-    kernels = len(cuda._kernel.CELLS) * 2 * 2  # types and passes
+    kernels = len(cuda._cells.CELLS) * 2 * 2  # types and passes
     assert sorted(targets) == ["sm_80"] * kernels + ["sm_90"] * kernels
     local = re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", built.stderr)
     assert len(local) >= 3 * len(targets) and set(local) == {"0"}

@@ -1,0 +1,156 @@
+"""Runs one layer: prepares each direction for a backend, and finishes what comes back."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from jaxrnn.backends._choice import choose
+from jaxrnn.backends._loop import CellConstants, CellInputs, Loop, Outcome
+from jaxrnn.backends._padding import both, mark_real
+from jaxrnn.backends._varying import vary_alike, zeros_of
+from jaxrnn.cells import Cell
+from jaxrnn.cells._base import splits_input
+from jaxrnn.cells._carry import fit_carry
+from jaxrnn.cells._precision import carry_dtype, cast_floats
+from jaxrnn.cells._stored import StoredCell
+from jaxrnn.recurrence._arguments import Flags, Settings, same_cell
+from jaxrnn.recurrence._checkpoint import checkpointed
+from jaxrnn.recurrence._contract import check_step, features_of
+from jaxrnn.recurrence._explain import recorded
+from jaxrnn.recurrence._loops import read_outcome, trace_cells
+from jaxrnn.recurrence._noise import Zoneout
+from jaxrnn.recurrence._sharding import follow_batch, mesh_of
+
+
+class Direction(NamedTuple):
+    """One direction of a layer, as the caller gave it. ``None`` carries are the cell's own."""
+
+    cell: Cell
+    params: PyTree
+    reverse: bool = False
+    initial_carry: PyTree = None
+    reset_carry: PyTree = None
+    key: Any = None
+    params_name: str = "params"  # these two name the arguments in errors
+    carry_index: str = ""
+
+
+def run_layer(
+    directions: Sequence[Direction], xs: PyTree, flags: Flags, settings: Settings, context: PyTree
+) -> list[tuple[PyTree, PyTree]]:
+    """Returns ``(carry, ys)`` for each direction over ``xs``."""
+    cell = directions[0].cell
+    if len(directions) > 1 and not same_cell(cell, directions[1].cell):
+        return [run_layer([one], xs, flags, settings, context)[0] for one in directions]
+    name = type(cell.cell if isinstance(cell, Zoneout) else cell).__name__
+    with mesh_of(xs), jax.named_scope(name), recorded(name) as record:
+        loops = [
+            prepare(one._replace(cell=cell), xs, flags, settings, context)[0] for one in directions
+        ]
+        loops = vary_alike(follow_batch(loops, len(settings.batch_shape)))
+        loops, structure = trace_cells(loops, settings.batch_shape)
+        backend, reason = choose(settings.implementation, loops)
+        record(backend, loops, reason)
+        if settings.time == 0:
+            outcomes = list(map(_no_steps, loops))
+        elif settings.checkpoint_every:
+            outcomes = [checkpointed(backend, loop, settings.checkpoint_every) for loop in loops]
+        else:
+            outcomes = backend.run(loops)
+        results = []
+        for loop, outcome in zip(loops, outcomes, strict=True):
+            carry, ys, carries = read_outcome(loop, outcome, structure)
+            results.append((_hold(loop, carries) if settings.every_carry else carry, ys))
+        return results
+
+
+def prepare(
+    one: Direction, xs: PyTree, flags: Flags, settings: Settings, context: PyTree
+) -> tuple[Loop, PyTree]:
+    """Checks a direction. Returns its loop, not yet traced, and the features of its output."""
+    cell, batch, resets = one.cell, settings.batch_shape, flags.resets
+    context = context if cell.uses_context else None
+    dtype = carry_dtype(one.params, xs)
+    hint = f" xs was read as {settings.time} steps, with time_major={settings.time_major}."
+    if settings.stepping:
+        hint = " step reads x as (*batch, features); for a whole sequence, use apply."
+    first = "carry" if settings.stepping else "initial_carry"
+    initial, reset_carry = (
+        fit_carry(name + one.carry_index, carry, cell, batch, dtype, hint)
+        for name, carry in ((first, one.initial_carry), ("reset_carry", one.reset_carry))
+    )
+    inner = cell.cell if isinstance(cell, Zoneout) else cell
+    if settings.stepping and isinstance(inner, StoredCell) and splits_input(inner):
+        inner.check_input(one.params, features_of(xs, 1), one.params_name)
+    output = check_step(inner, one.params, initial, xs, batch, context, one.params_name)
+    if resets is not None and one.reverse and settings.time != 0:
+        real = mark_real(flags.lengths, flags.mask, settings.time, settings.time_axis)
+        resets = _resets_in_reverse(resets, real, settings.time_axis)
+    loop = Loop(
+        CellConstants(
+            (), widened(inner, one.params), context, None if resets is None else reset_carry
+        ),
+        initial,
+        CellInputs(xs, resets, step_keys(cell, one.key, settings.time)),
+        None,  # pyright: ignore[reportArgumentType]
+        settings.time,
+        settings.time_axis,
+        bool(one.reverse),
+        lengths=flags.lengths,
+        mask=flags.mask,
+        cell=cell,
+        every_carry=settings.every_carry,
+    )
+    return loop.replace(xs=loop.xs._replace(key=loop.time_in_place(loop.xs.key))), output
+
+
+def step_keys(cell: Cell, key: Any, time: int) -> Array | None:
+    """One key per step, in input order, if the cell asks for them and the caller gave one."""
+    return jax.random.split(key, time) if cell.uses_key and key is not None else None
+
+
+def widened(cell: Cell, params: PyTree) -> PyTree:
+    """A built-in cell's parameters in at least float32, for a loop to sum their gradients in."""
+    built_in = isinstance(cell, StoredCell) and splits_input(cell)
+    return cast_floats(params, carry_dtype(params)) if built_in else params
+
+
+def _resets_in_reverse(resets: Array, real: Array | None, axis: int) -> Array:
+    """Moves each flag to the previous real step, where a reversed run enters that segment."""
+    time = resets.shape[axis]
+    steps = jax.lax.broadcasted_iota(jnp.int32, resets.shape, axis)
+    # The smallest code to the right is the next real step's, and its low bit is that step's flag.
+    codes = 2 * steps + resets
+    codes = codes if real is None else jnp.where(real, codes, 2 * time)
+    following = jnp.roll(jax.lax.cummin(codes, axis, reverse=True), -1, axis)
+    flags = both(following % 2 == 1, steps < time - 1)
+    assert flags is not None
+    return flags
+
+
+def _hold(loop: Loop, carries: PyTree) -> PyTree:
+    """Gives each skipped step the carry that it kept."""
+    real, axis = loop.real_steps(), loop.time_axis
+    if real is None or real.size == 0:
+        return carries
+    time, steps = real.shape[axis], jax.lax.broadcasted_iota(jnp.int32, real.shape, axis)
+    if loop.reverse:
+        source = jax.lax.cummin(jnp.where(real, steps, time), axis, reverse=True)
+    else:
+        source = jax.lax.cummax(jnp.where(real, steps, -1), axis)
+
+    def fill(leaf: Array, initial: Array) -> Array:
+        at = jnp.expand_dims(source, tuple(range(source.ndim, leaf.ndim)))
+        held = jnp.take_along_axis(leaf, jnp.clip(at, 0, time - 1), axis, mode="clip")
+        return jnp.where((at >= 0) & (at < time), held, jnp.expand_dims(initial, axis))
+
+    return jax.tree.map(fill, carries, loop.initial)
+
+
+def _no_steps(loop: Loop) -> Outcome:
+    carry = jax.tree.leaves(loop.initial)
+    avals = loop.body.jaxpr.out_avals[len(carry) :]  # pyright: ignore[reportAttributeAccessIssue]
+    return Outcome(carry, loop.time_in_place([zeros_of(aval, (0,)) for aval in avals]))

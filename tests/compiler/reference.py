@@ -1,0 +1,443 @@
+"""What a call must return: a plain masked ``lax.scan`` over ``cell.step``, in float64.
+
+Only :func:`run` calls the library. The cells here broadcast as their users' do, so everything is
+traced with rank promotion allowed.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxrnn
+from tests.suite import TOLERANCE, assert_close, quick_jit, random_like
+
+ARGUMENTS = ("params", "xs", "initial_carry", "reset_carry", "context")
+
+
+def everything(carry, ys):
+    return carry, ys
+
+
+def only_carry(carry, ys):
+    return carry
+
+
+def only_ys(carry, ys):
+    return ys
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """The arguments of one ``unroll``. Arrays are batch-major, and their padding is finite."""
+
+    cell: Any
+    params: Any
+    xs: Any
+    batch: tuple[int, ...]
+    initial_carry: Any = None
+    reset_carry: Any = None
+    context: Any = None
+    key: Any = None
+    seq_lengths: Any = None
+    mask: Any = None
+    resets: Any = None
+    reverse: bool = False
+    time_major: bool = False
+    every_carry: bool = False
+    checkpoint_every: int | None = None
+    dtype: str = "float32"  # of the inputs; it sets the tolerance
+    loss_reads: Callable = everything  # what it leaves out has no cotangent at all
+    avoid_ties: bool = False  # whether the arguments may be moved away from a discontinuity
+    has_extrema: bool = False  # whether the step differentiates a maximum or minimum over an axis
+    # With this, a row that has no real step holds NaN in its carries, and in the leaves of the
+    # context that `context_has_rows` marks (one flag for all, or a pytree of them).
+    poison_idle_rows: bool = False
+    context_has_rows: Any = True
+
+    @property
+    def time(self):
+        return jax.tree.leaves(self.xs)[0].shape[len(self.batch)]
+
+    @property
+    def real(self):
+        """``(*batch, time)`` flags of the steps that are not skipped."""
+        real = np.ones((*self.batch, self.time), bool)
+        if self.seq_lengths is not None:
+            real &= np.arange(self.time) < np.asarray(self.seq_lengths)[..., None]
+        return real if self.mask is None else real & self.mask
+
+    @property
+    def arguments(self):
+        return {name: getattr(self, name) for name in ARGUMENTS}
+
+    def replace(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+
+def draw_call(cell, *, batch=5, time=6, width=3, dtype="float32", seed=0, **fields):
+    """A call with lengths, a mask, resets and both carries, for a cell that has ``sample``.
+
+    Row 0 is full and row 1 is empty. ``fields`` replace any of what is drawn.
+    """
+    rng = np.random.default_rng(seed)
+    wide = "float64" if dtype == "float64" else "float32"
+    sampled = {}
+
+    def shapes():
+        sampled["features"], xs, context = cell.sample(jax.random.key(0), batch, time, width)
+        params = cell.init(jax.random.key(0), sampled["features"])
+        return params, xs, context, cell.initial_carry((batch,))
+
+    def normal(tree, scale, dtype):
+        return jax.tree.map(lambda v: (scale * rng.standard_normal(v.shape)).astype(dtype), tree)
+
+    params, xs, context, carry = jax.eval_shape(shapes)
+    lengths = rng.integers(1, time + 1, batch)
+    lengths[:2] = [time, 0][:batch]
+    drawn = {
+        "params": random_like(rng, params, wide),
+        "xs": normal(xs, 1, jnp.dtype(dtype)),
+        "context": normal(context, 1, jnp.dtype(dtype)),
+        "initial_carry": normal(carry, 0.5, wide),
+        "reset_carry": normal(carry, 0.5, wide),
+        "seq_lengths": lengths,
+        "mask": rng.random((batch, time)) < 0.8,
+        "resets": rng.random((batch, time)) < 0.25,
+    }
+    return Call(cell, batch=(batch,), dtype=dtype, **(drawn | fields))
+
+
+def is_inexact(leaf):
+    return jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def widen(tree):
+    """Floating leaves in float64 and complex ones in complex128."""
+
+    def wide(v):
+        if jnp.issubdtype(v.dtype, jnp.complexfloating):
+            return v.astype(np.complex128)
+        return v.astype(np.float64) if is_inexact(v) else v
+
+    return jax.tree.map(wide, tree)
+
+
+def _select(flags, chosen, otherwise):
+    def select(a, b):
+        return jax.lax.select(jax.lax.broadcast_in_dim(flags, a.shape, range(flags.ndim)), a, b)
+
+    return jax.tree.map(select, chosen, otherwise)
+
+
+def _move(tree, source, destination):
+    return jax.tree.map(lambda v: jnp.moveaxis(v, source, destination), tree)
+
+
+def _keywords(cell, context, key):
+    keywords = {"context": context} if cell.uses_context else {}
+    return keywords | ({"key": key} if cell.uses_key else {})
+
+
+def masked_scan(
+    cell,
+    params,
+    xs,
+    real,
+    *,
+    resets=None,
+    initial_carry=None,
+    reset_carry=None,
+    context=None,
+    key=None,
+    reverse=False,
+    every_carry=False,
+):
+    """Returns ``(carry, ys)`` for batch-major arguments, whose skipped steps are finite.
+
+    Call it under ``jax.enable_x64``, with widened arguments.
+    """
+    *batch, time = real.shape
+    default = widen(jax.tree.map(jnp.asarray, cell.initial_carry(tuple(batch))))
+    structure = jax.tree.structure(default)
+
+    def like_default(carry):
+        pairs = zip(jax.tree.leaves(carry), jax.tree.leaves(default), strict=True)
+        return structure.unflatten(jnp.broadcast_to(v, d.shape) for v, d in pairs)
+
+    initial, fresh = (
+        default if c is None else like_default(c) for c in (initial_carry, reset_carry)
+    )
+
+    def body(state, scanned):
+        (carry, crossed), (x, real, reset, key) = state, scanned
+        start = carry
+        if reset is not None:
+            # A flag marks a segment's first step, which a reversed run reaches last. There the
+            # next real step is the one that starts afresh.
+            start = _select(real & (crossed if reverse else reset), fresh, carry)
+            crossed = jnp.where(real, reset, crossed)
+        new, y = cell.step(params, start, x, **_keywords(cell, context, key))
+        carry = _select(real, like_default(new), carry)
+        y = _select(real, y, jax.tree.map(jnp.zeros_like, y))
+        return (carry, crossed), (carry if every_carry else None, y)
+
+    xs = _select(real, xs, cell.padding_input(jax.tree.map(jnp.zeros_like, xs)))
+    keys = None if key is None else jax.random.split(key, time)
+    scanned = (*_move((xs, real, resets), len(batch), 0), keys)
+    start = (initial, np.zeros(batch, bool))
+    (carry, _), outputs = jax.lax.scan(body, start, scanned, reverse=reverse)
+    carries, ys = _move(outputs, 0, len(batch))
+    return carries if every_carry else carry, ys
+
+
+def _scan(call, arguments):
+    options = {"resets": call.resets, "key": call.key, "every_carry": call.every_carry}
+    return masked_scan(call.cell, real=call.real, reverse=call.reverse, **options, **arguments)
+
+
+class DropIn(NamedTuple):
+    """Stands for an implementation, and runs the cell's step through ``jaxrnn.scan``."""
+
+    implementation: str | None
+
+    def run(self, call, params, xs, initial_carry, reset_carry, context):
+        cell, rank = call.cell, len(call.batch)
+        start = jax.tree.map(jnp.asarray, cell.initial_carry(call.batch))
+        if initial_carry is not None:
+            given = jax.tree.structure(start).unflatten(jax.tree.leaves(initial_carry))
+            start = jax.tree.map(lambda v, like: jnp.broadcast_to(v, like.shape), given, start)
+        keys = None if call.key is None else jax.random.split(call.key, call.time)
+        carry, ys = jaxrnn.scan(
+            lambda carry, x: cell.step(params, carry, x[0], **_keywords(cell, context, x[1])),
+            start,
+            (_move(xs, rank, 0), keys),
+            reverse=call.reverse,
+            implementation=self.implementation,
+        )
+        return carry, _move(ys, 0, rank)
+
+
+def run(call, implementation, arguments):
+    """The library's ``(carry, ys)``, batch-major."""
+    if isinstance(implementation, DropIn):
+        return implementation.run(call, **arguments)
+    rank = len(call.batch)
+    axis = 0 if call.time_major else rank
+    xs, mask, resets = _move((arguments["xs"], call.mask, call.resets), rank, axis)
+    carry, ys = jaxrnn.unroll(
+        call.cell,
+        **(arguments | {"xs": xs}),
+        seq_lengths=call.seq_lengths,
+        mask=mask,
+        resets=resets,
+        key=call.key,
+        reverse=call.reverse,
+        time_major=call.time_major,
+        every_carry=call.every_carry,
+        checkpoint_every=call.checkpoint_every,
+        implementation=implementation,
+    )
+    return _move(carry, axis, rank) if call.every_carry else carry, _move(ys, axis, rank)
+
+
+def _loss(call, result):
+    """A fixed random linear function of the result, so that every entry has its own cotangent."""
+    rng, total = np.random.default_rng(0), 0.0
+    for leaf in filter(is_inexact, jax.tree.leaves(call.loss_reads(*result))):
+        is_complex = jnp.issubdtype(leaf.dtype, jnp.complexfloating)
+        for part in (leaf.real, leaf.imag) if is_complex else (leaf,):
+            total += (part * rng.standard_normal(part.shape, np.float32)).sum()
+    return total
+
+
+def _with_gradients(call, function, wrt=ARGUMENTS):
+    """Makes ``arguments -> (result, gradients)``. Integer and boolean leaves get ``None``."""
+
+    def solve(arguments):
+        def loss(varied):
+            merged = jax.tree.map(
+                lambda new, old: old if new is None else new,
+                varied,
+                {name: arguments[name] for name in wrt},
+                is_leaf=lambda v: v is None,
+            )
+            result = function(arguments | merged)
+            return _loss(call, result), result
+
+        varied = {name: arguments[name] for name in wrt}
+        varied = jax.tree.map(lambda v: v if is_inexact(v) else None, varied)
+        gradients, result = jax.grad(loss, has_aux=True)(varied)
+        return result, gradients
+
+    return solve
+
+
+def _jit(call, function):
+    # The derivative of an extremum finds it again with ==. Without its optimisations LLVM may fuse
+    # a multiply-add in one copy of the operand and not in the other, and the gradient is 0 / 0.
+    options = {"xla_backend_optimization_level": 1} if call.has_extrema else {}
+    return quick_jit(function, **options)
+
+
+class Expected(NamedTuple):
+    arguments: dict  # the call's own, unless they were moved away from a tie
+    result: Any
+    gradients: dict
+
+
+def _shifted(tree, scale, shift, seed):
+    rng = np.random.default_rng(seed)
+
+    def move(v):
+        if not is_inexact(v):
+            return v
+        return np.asarray(scale * v + shift * rng.standard_normal(v.shape)).astype(v.dtype)
+
+    return jax.tree.map(move, tree)
+
+
+def _is_steady(solve, arguments, answer):
+    """Whether rounding in float32 can neither cross a discontinuity nor be amplified much.
+
+    The arguments are moved both ways by a hundred times that rounding. A jump that lies so near
+    shows in the second difference, and amplification in the first.
+    """
+    shift = 1e-5
+    sides = [jax.tree.leaves(solve(_shifted(arguments, 1, s, 0))) for s in (shift, -shift)]
+    for middle, above, below in zip(jax.tree.leaves(answer), *sides, strict=True):
+        middle, above, below = (np.asarray(v, np.complex128) for v in (middle, above, below))
+        scale = max(1.0, np.abs(middle).max(initial=0))
+        jump = np.abs(above + below - 2 * middle).max(initial=0) / scale
+        gain = np.abs(above - below).max(initial=0) / (2 * shift * scale)
+        if not (jump < TOLERANCE["float32"] / 10 and gain < 30):
+            return False
+    return True
+
+
+@functools.lru_cache(maxsize=4)
+def expect(call):
+    """The reference's result and gradients. Several implementations share one computation."""
+    with jax.enable_x64(), jax.numpy_rank_promotion("allow"):
+        compiled = _jit(call, _with_gradients(call, functools.partial(_scan, call)))
+
+        def solve(arguments):
+            return jax.device_get(compiled(arguments))
+
+        arguments = jax.device_get(call.arguments)
+        for attempt in range(1, 40):
+            answer = solve(widen(arguments))
+            if not call.avoid_ties or _is_steady(solve, widen(arguments), answer):
+                return Expected(arguments, *answer)
+            arguments = _shifted(arguments, 0.95, 0.02, attempt)
+    raise AssertionError("The reference is too sensitive to rounding to be compared with.")
+
+
+def _spoil(flags, leaf):
+    """Puts NaN, or an index far out of range, where ``flags`` marks the leading axes."""
+    leaf = np.array(leaf)
+    if leaf.dtype != bool:
+        leaf[flags] = np.nan if is_inexact(leaf) else 2**30
+    return leaf
+
+
+def poisoned(call, arguments):
+    """The arguments as the library gets them: padding that leaks cannot go unnoticed."""
+    spoilt = {"xs": jax.tree.map(functools.partial(_spoil, ~call.real), arguments["xs"])}
+    if not call.poison_idle_rows:
+        return arguments | spoilt
+
+    def rows(has_rows, leaf):
+        return _spoil(~call.real.any(-1), leaf) if has_rows and is_inexact(leaf) else leaf
+
+    default = jax.eval_shape(lambda: call.cell.initial_carry(call.batch))
+    for name in ("initial_carry", "reset_carry"):
+        if arguments[name] is not None:
+            spoilt[name] = jax.tree.map(
+                lambda v, like: rows(v.shape == like.shape, v), arguments[name], default
+            )
+    if call.context is not None:
+        marks = jax.tree.broadcast(call.context_has_rows, call.context)
+        spoilt["context"] = jax.tree.map(rows, marks, arguments["context"])
+    return arguments | spoilt
+
+
+def assert_matches(got, want, dtype="float32"):
+    """``assert_close`` for floating and complex leaves. Integers and flags must be equal."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+
+    def numbers(v):
+        return jax.random.key_data(v) if jnp.issubdtype(v.dtype, jax.dtypes.prng_key) else v
+
+    got, want = jax.tree.map(numbers, (got, want))
+
+    def parts(v):
+        return np.stack([v.real, v.imag]) if np.iscomplexobj(v) else v
+
+    assert_close(jax.tree.map(parts, got), jax.tree.map(parts, want), dtype)
+    for g, (path, w) in zip(jax.tree.leaves(got), jax.tree.leaves_with_path(want), strict=True):
+        if not is_inexact(w):
+            np.testing.assert_array_equal(g, w, err_msg=jax.tree_util.keystr(path))
+
+
+def _assert_types(call, arguments, result):
+    """The carry is held in at least float32, and the outputs have the types of the step's."""
+    carry, ys = result
+    held = np.dtype("float64" if call.dtype == "float64" else "float32")
+    assert all(v.real.dtype == held for v in jax.tree.leaves(carry) if is_inexact(v))
+
+    def one_step(tree):
+        rank = len(call.batch)
+        return jax.tree.map(
+            lambda v: jax.ShapeDtypeStruct(call.batch + v.shape[rank + 1 :], v.dtype), tree
+        )
+
+    def step(params, carry, x, context):
+        return call.cell.step(params, carry, x, **_keywords(call.cell, context, call.key))[1]
+
+    carry = one_step(carry) if call.every_carry else carry
+    y = jax.eval_shape(step, arguments["params"], carry, one_step(call.xs), arguments["context"])
+    assert [v.dtype for v in jax.tree.leaves(ys)] == [v.dtype for v in jax.tree.leaves(y)]
+
+
+def compare(call, implementation, *, wrt=ARGUMENTS, spoil=None):
+    """Checks the result, and every entry of the gradients of the arguments named in ``wrt``.
+
+    The other arguments are not differentiated at all, and with ``wrt=()`` only the forward pass
+    runs. ``spoil`` replaces arguments on the library's side, by others that differ only where
+    nothing may read them.
+    """
+    want = expect(call)
+    with jax.enable_x64(call.dtype == "float64"), jax.numpy_rank_promotion("allow"):
+        arguments = poisoned(call, want.arguments) | (spoil or {})
+        solve = _with_gradients(call, functools.partial(run, call, implementation), wrt)
+        (carry, ys), gradients = jax.device_get(_jit(call, solve)(arguments))
+        _assert_types(call, arguments, (carry, ys))
+
+    if call.poison_idle_rows and call.initial_carry is not None:
+        carry = jax.tree.map(
+            functools.partial(_without_poison, call),
+            carry,
+            arguments["initial_carry"],
+            want.result[0],
+        )
+    got = {"carry": carry, "ys": ys, "gradient of": gradients}
+    wanted = dict(zip(("carry", "ys"), want.result, strict=True))
+    wanted["gradient of"] = {name: want.gradients[name] for name in wrt}
+    assert_matches(got, wanted, call.dtype)
+    for leaf in jax.tree.leaves((ys, gradients.get("xs"))):
+        assert not leaf[~call.real].any(), "a skipped step has an output or a gradient"
+
+
+def _without_poison(call, got, given, want):
+    """Checks that an idle row's NaN came back as it was given, and puts the clean carry there."""
+    if not is_inexact(given) or not np.isnan(given).any():
+        return got
+    idle, got = ~call.real.any(-1), widen(np.array(got))
+    assert np.isnan(got[idle]).all(), "a row with no real step did not keep its carry"
+    got[idle] = want[idle]
+    return got

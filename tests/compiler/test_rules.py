@@ -1,0 +1,432 @@
+"""What the compiler must not change, in the steps where a plausible compiler would."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.numpy import tanh
+
+from tests import zoo
+from tests.compiler import reference
+from tests.compiler.operations import gate, squash_gradient, surrogate
+from tests.compiler.reference import compare, draw_call, only_carry
+from tests.implementations import ACCELERATOR, KERNEL, SCAN, needs_kernel
+
+N = 4  # rows, steps, inputs and units alike, so that no size tells an axis from another
+DENSE = dict.fromkeys(("seq_lengths", "mask", "resets", "reset_carry"))
+
+compiles = pytest.mark.parametrize("implementation", [SCAN, ACCELERATOR, KERNEL])
+may_fall_back = pytest.mark.parametrize(
+    "implementation", [SCAN, ACCELERATOR, pytest.param(None, id="default")]
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Written(zoo.Plain):
+    """A cell around a function, whose keywords say whether it takes a context and a key."""
+
+    function: Callable
+    extra: Callable | None = None  # makes a second part of the carry from the batch shape
+    padding: float = 0.0
+
+    @property
+    def uses_context(self):
+        return "context" in inspect.signature(self.function).parameters
+
+    @property
+    def uses_key(self):
+        return "key" in inspect.signature(self.function).parameters
+
+    def shapes(self, d, n):
+        return {"w": (d, n), "u": (n, n), "b": (n,)}
+
+    def initial_carry(self, batch_shape):
+        h = super().initial_carry(batch_shape)
+        return h if self.extra is None else (h, self.extra(batch_shape))
+
+    def padding_input(self, x):
+        return jnp.full_like(x, self.padding)
+
+    def step(self, p, carry, x, **keywords):
+        return self.function(p, carry, x, **keywords)
+
+
+def call_of(step, *, batch=N, time=N, **fields):
+    return draw_call(Written(N, step), batch=batch, time=time, width=N, **fields)
+
+
+def recurrence(update):
+    """Makes a step whose output is its new state from the function that gives that state."""
+
+    @functools.wraps(update)
+    def step(*arguments, **keywords):
+        h = update(*arguments, **keywords)
+        return h, h
+
+    return step
+
+
+def normal(*shape, seed=1):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def attend(p, h, x, context):
+    scores = jnp.einsum("bd,bsd->bs", h @ p["u"], context["memory"])
+    weights = jax.nn.softmax(jnp.where(context["visible"], scores, -jnp.inf))
+    return tanh(x @ p["w"] + jnp.einsum("bs,bsd->bd", weights, context["memory"]) + p["b"])
+
+
+# Skipped steps. Row 1 of a drawn call is empty.
+
+ONE_EMPTY_ROW = call_of(
+    recurrence(lambda p, h, x: tanh(x + h @ p["u"])),
+    batch=2,
+    time=3,
+    poison_idle_rows=True,
+    **DENSE | {"seq_lengths": [0, 3]},
+)
+
+
+@compiles
+def test_nan_in_an_empty_rows_carry_reaches_no_gradient(implementation):
+    compare(ONE_EMPTY_ROW, implementation)
+
+
+ATTENTION = call_of(
+    recurrence(attend),
+    context={"memory": normal(N, N, N), "visible": np.tri(N, dtype=bool)},
+    **DENSE | {"seq_lengths": [4, 0, 2, 3]},
+)
+
+
+@compiles
+def test_a_filler_row_that_can_attend_to_nothing_reaches_no_gradient(implementation):
+    visible = ATTENTION.context["visible"] & ATTENTION.real.any(-1, keepdims=True)
+    compare(ATTENTION, implementation, spoil={"context": ATTENTION.context | {"visible": visible}})
+
+
+IDLE_ROWS = {
+    "context_before_a_product": call_of(
+        recurrence(lambda p, h, x, context: tanh(x + h @ p["u"]) * tanh(context @ p["w"] + p["b"])),
+        context=normal(N, N),
+        poison_idle_rows=True,
+    ),
+    "carry_times_a_scale": call_of(
+        recurrence(lambda p, h, x: tanh(x @ p["w"] + h * jnp.exp(p["b"]))),
+        poison_idle_rows=True,
+        reverse=True,
+    ),
+    "carry_times_a_shared_context": call_of(
+        recurrence(lambda p, h, x, context: tanh(x + h @ context)),
+        context=normal(N, N) / 2,
+        context_has_rows=False,
+        poison_idle_rows=True,
+    ),
+}
+
+
+@compiles
+@pytest.mark.parametrize("name", IDLE_ROWS)
+def test_nan_in_a_filler_row_reaches_nothing_that_rows_share(name, implementation):
+    compare(IDLE_ROWS[name], implementation)
+
+
+LOGARITHM = draw_call(
+    Written(N, recurrence(lambda p, h, x: tanh(jnp.log(x) @ p["w"] + h @ p["u"])), padding=1.0),
+    xs=np.exp(normal(5, 6, N)),
+    width=N,
+)
+
+
+@compiles
+def test_a_step_that_is_not_finite_at_zero_keeps_its_padding_input(implementation):
+    compare(LOGARITHM, implementation)
+
+
+# Derivatives.
+
+
+def with_norm(p, h, x):
+    new = tanh(x @ p["w"] + h @ p["u"])
+    return new, {"h": new, "norm": jnp.linalg.norm(h, axis=-1)}
+
+
+AT_ZERO = {"initial_carry": np.zeros((N, N), np.float32), "reset_carry": None}
+UNUSED_NORM = {
+    "no_output_is_read": call_of(with_norm, loss_reads=only_carry, **AT_ZERO),
+    "another_is_read": call_of(with_norm, loss_reads=lambda _, ys: ys["h"], **AT_ZERO),
+}
+
+
+@compiles
+@pytest.mark.parametrize("name", UNUSED_NORM)
+def test_an_unused_norm_at_zero_gives_no_nan(name, implementation):
+    compare(UNUSED_NORM[name], implementation)
+
+
+@recurrence
+def custom_rules(p, h, x):
+    spikes = surrogate(x @ p["w"] + h @ p["u"])
+    return squash_gradient(0.5 * h + gate(spikes - 0.5, h + x) + surrogate(p["b"]) / 4)
+
+
+CUSTOM_RULES = call_of(custom_rules)
+
+
+@compiles
+def test_surrogate_gradients_are_kept(implementation):
+    compare(CUSTOM_RULES, implementation)
+    assert np.abs(reference.expect(CUSTOM_RULES).gradients["params"]["u"]).min() > 1e-4
+
+
+def with_rule(rule):
+    """An identity whose cotangent passes through ``rule``."""
+    identity = jax.custom_vjp(lambda v: v)
+    identity.defvjp(lambda v: (v, None), lambda _, g: (rule(g),))
+    return identity
+
+
+clip_gradient = with_rule(lambda g: jnp.clip(g, -0.2, 0.2))
+normalise_gradient = with_rule(lambda g: g / jnp.sqrt(1 + (g * g).sum()))
+centre_gradient = with_rule(lambda g: g - g.mean(0))
+
+# Each rule acts on one step's cotangent, which for a shared array is a sum over that step's rows.
+RULES_OVER_ROWS = {
+    "recurrent_weights": call_of(recurrence(lambda p, h, x: tanh(x + h @ clip_gradient(p["u"])))),
+    "input_weights": call_of(recurrence(lambda p, h, x: tanh(x @ clip_gradient(p["w"]) + h))),
+    "bias": call_of(recurrence(lambda p, h, x: tanh(x + h @ p["u"] + clip_gradient(p["b"])))),
+    "context": call_of(
+        recurrence(lambda p, h, x, context: tanh(x + h @ p["u"] + clip_gradient(context))),
+        context=normal(N, N),
+    ),
+    "norm_of_all_rows": call_of(
+        recurrence(lambda p, h, x: tanh(normalise_gradient(x @ p["w"] + h @ p["u"])))
+    ),
+    "mean_over_rows": call_of(
+        recurrence(lambda p, h, x: tanh(x + centre_gradient(h) @ p["u"])), **DENSE
+    ),
+}
+
+
+@may_fall_back
+@pytest.mark.parametrize("name", RULES_OVER_ROWS)
+def test_a_rule_that_is_not_linear_or_mixes_rows_acts_at_every_step(name, implementation):
+    compare(RULES_OVER_ROWS[name], implementation)
+
+
+@needs_kernel
+@pytest.mark.parametrize("name", RULES_OVER_ROWS)
+def test_the_kernel_keeps_such_a_rule_or_refuses_it(name):
+    try:
+        compare(RULES_OVER_ROWS[name], "cpu")
+    except ValueError as error:
+        assert "test_rules.py" in str(error)
+
+
+# Rows.
+
+PER_ROW = normal(N, N, seed=2)
+ROWS = {
+    "indexed_from_the_front": call_of(
+        recurrence(lambda p, h, x: tanh(x[:, :2] @ p["w"][:2] + h[:, ::-1] @ p["u"] * x[:, 3:]))
+    ),
+    "shared_vector": call_of(
+        recurrence(lambda p, h, x, context: tanh(x + h * context)), context=normal(N)
+    ),
+    "number_per_row": call_of(
+        recurrence(lambda p, h, x, context: tanh(x + h * context[:, None])), context=normal(N)
+    ),
+    "shared_matrix": call_of(
+        recurrence(lambda p, h, x, context: tanh(x + h @ context / 2)), context=normal(N, N)
+    ),
+    "vector_per_row": call_of(
+        recurrence(lambda p, h, x, context: tanh(x + h * context)), context=normal(N, N)
+    ),
+    "rows_on_the_contexts_last_axis": call_of(
+        recurrence(lambda p, h, x, context: tanh(x + h * context.T)), context=normal(N, N)
+    ),
+    "parameter_with_rows": call_of(recurrence(lambda p, h, x: tanh(x @ p["w"] + h * p["u"]))),
+    "closure_with_rows": call_of(recurrence(lambda p, h, x: tanh(x + h @ p["u"] * PER_ROW))),
+}
+
+
+@compiles
+@pytest.mark.parametrize("name", ROWS)
+def test_uses_decide_which_axis_holds_the_rows(name, implementation):
+    compare(ROWS[name], implementation)
+
+
+DOUBTFUL_ROWS = {
+    "context_shared_and_with_rows": call_of(
+        recurrence(lambda p, h, x, context: tanh(x * context + h @ context / 2)),
+        context=normal(N, N),
+    ),
+    "number_of_the_row": call_of(
+        recurrence(lambda p, h, x: tanh(x + h @ p["u"] + jnp.arange(len(h))[:, None] / 4))
+    ),
+    "mean_of_the_inputs": call_of(recurrence(lambda p, h, x: tanh(x - x.mean(0) + h @ p["u"]))),
+}
+
+
+@may_fall_back
+@pytest.mark.parametrize("name", DOUBTFUL_ROWS)
+def test_a_step_that_knows_of_other_rows_gives_the_scans_result(name, implementation):
+    compare(DOUBTFUL_ROWS[name], implementation)
+
+
+# Counters and keys.
+
+
+def counting(p, carry, x):
+    h, count = carry
+    h = tanh(x @ p["w"] + h @ p["u"] + jnp.sin(count.astype(h.dtype))[:, None] * p["b"])
+    return (h, count + 1), (h, count)
+
+
+def splitting(p, carry, x):
+    h, keys = carry
+    keys, own = jax.vmap(jax.random.split, out_axes=1)(keys)
+    noise = jax.vmap(lambda key: jax.random.uniform(key, (N,), jnp.float32))(own)
+    h = tanh(x @ p["w"] + h @ p["u"] + noise * p["b"])
+    return (h, keys), h
+
+
+def carrying(step, extra, initial, reset):
+    call = call_of(step, reverse=step is splitting)
+    return call.replace(
+        cell=Written(N, step, extra),
+        initial_carry=(call.initial_carry, initial),
+        reset_carry=(call.reset_carry, reset),
+    )
+
+
+COUNTER = carrying(
+    counting,
+    lambda batch: jnp.zeros(batch, jnp.int32),
+    np.arange(N, dtype=np.int32),
+    np.full(N, 10, np.int32),
+)
+
+
+@compiles
+def test_a_carried_counter_skips_and_resets_with_its_row(implementation):
+    compare(COUNTER, implementation)
+
+
+@functools.cache
+def carried_keys():
+    def keys(batch, seed=0):
+        return jax.random.split(jax.random.key(seed), batch)
+
+    return carrying(splitting, keys, keys(N, 1), keys(N, 2))
+
+
+@compiles
+def test_a_carried_key_skips_and_resets_with_its_row(implementation):
+    compare(carried_keys(), implementation)
+
+
+@recurrence
+def noisy(p, h, x, key):
+    return tanh(x @ p["w"] + h @ p["u"] * jax.random.uniform(key, h.shape, jnp.float32))
+
+
+@functools.cache
+def drawing(generator):
+    return call_of(noisy, key=jax.random.key(3, impl=generator), reverse=True)
+
+
+@compiles
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg"])
+def test_random_numbers_are_the_scans(generator, implementation):
+    compare(drawing(generator), implementation)
+
+
+# What the interpreter lacks.
+
+triple_p = Primitive("triple")
+triple_p.def_impl(lambda v: 3 * v)
+triple_p.def_abstract_eval(lambda v: v)
+mlir.register_lowering(triple_p, mlir.lower_fun(lambda v: 3 * v, multiple_results=False))
+ad.deflinear2(triple_p, lambda g, _: [triple_p.bind(g)])
+batching.defvectorized(triple_p)
+
+
+def unknown_on_the_carry(p, h, x):
+    tripled = triple_p.bind(h)
+    return tanh(x @ p["w"] + tripled @ p["u"] / 3), h
+
+
+UNKNOWN = call_of(unknown_on_the_carry)
+
+
+def refusal(call):
+    with jax.numpy_rank_promotion("allow"), pytest.raises(ValueError, match="cpu") as caught:
+        reference.run(call, "cpu", call.arguments)
+    return caught
+
+
+@may_fall_back
+def test_an_unknown_primitive_on_the_carry_gives_the_scans_result(implementation):
+    compare(UNKNOWN, implementation)
+
+
+@needs_kernel
+def test_the_kernel_names_an_unknown_primitive_and_its_line():
+    line = unknown_on_the_carry.__code__.co_firstlineno + 1
+    caught = refusal(UNKNOWN)
+    caught.match(r"\btriple\b")
+    caught.match(rf"test_rules\.py\D{{1,8}}{line}\b")
+
+
+@recurrence
+def unknown_before_the_step(p, h, x):
+    u = jnp.linalg.inv(3 * jnp.eye(N, dtype=h.dtype) + p["u"])
+    return tanh(jnp.sort(x, -1) @ p["w"] + h @ u)
+
+
+BEFORE = call_of(unknown_before_the_step)
+
+
+@compiles
+def test_what_reads_no_carry_may_use_any_operation(implementation):
+    compare(BEFORE, implementation)
+
+
+def reporting(what, seen):
+    """A dense call whose step reports its input or its carry, and reads nothing back."""
+
+    def step(p, h, x):
+        jax.debug.callback(lambda v: seen.append(np.array(v)), {"input": x, "carry": h}[what])
+        return h + x, h
+
+    return call_of(step, **DENSE)
+
+
+@may_fall_back
+@pytest.mark.parametrize("what", ["input", "carry"])
+def test_a_side_effect_happens_once_at_every_step(what, implementation):
+    seen = []
+    call = reporting(what, seen)
+    _, ys = jax.block_until_ready(reference.run(call, implementation, call.arguments))
+    jax.effects_barrier()
+    before = call.initial_carry[:, None] + np.cumsum(call.xs, 1) - call.xs
+    np.testing.assert_allclose(ys, before, atol=1e-6)
+
+    def unordered(steps):
+        return np.stack(sorted(steps, key=lambda v: v[0, 0]))
+
+    want = (call.xs if what == "input" else before).swapaxes(0, 1)
+    np.testing.assert_allclose(unordered(seen), unordered(want), atol=1e-6)
+
+
+@needs_kernel
+def test_the_kernel_refuses_a_side_effect():
+    refusal(reporting("input", [])).match(r"test_rules\.py")
