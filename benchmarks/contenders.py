@@ -60,7 +60,7 @@ def ours(
 
 
 def released(folder: str, case: Case, cell: str, mode: str) -> Runner:
-    """The same on another version of jaxrnn, which ``pip install --target`` has put in ``folder``."""
+    """The same on another version of jaxrnn, put in ``folder`` by ``pip install --target``."""
     # An editable install has an import hook, which comes before the path.
     sys.meta_path[:] = [hook for hook in sys.meta_path if "jaxrnn" not in type(hook).__module__]
     sys.path.insert(0, folder)
@@ -222,18 +222,20 @@ def pytorch(case: Case, cell: str, mode: str, device: str = "cpu") -> Runner:
     return Runner(call, check)
 
 
-def onnxruntime(case: Case, cell: str, mode: str) -> Runner | None:
-    """One ONNX node per layer, time-major. It does not train."""
-    if mode == "training":
-        return None
+def onnx_session(
+    case: Case, cell: str, feed: dict[str, np.ndarray], threads: int = 0
+) -> Callable[[], list[np.ndarray]]:
+    """A call of one ONNX node per layer, time-major. Its first result is the outputs.
+
+    ``feed`` holds ``x0``. It may hold ``lengths``, and each layer's start as ``h0``, ``c0``, ``h1``
+    and so on, whose final values are then returned too.
+    """
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
     order = [0, 3, 1, 2] if cell == "lstm" else [1, 0, 2]
     nodes, constants = [], {"merged": np.array([0, 0, -1])}
-    feed = {"x0": inputs(case).swapaxes(0, 1).copy()}
-    if case.ragged:
-        feed["lengths"] = case.lengths()
+    results = [f"y{case.layers - 1}"]
 
     def regate(v: np.ndarray) -> np.ndarray:
         return np.concatenate([np.split(v, len(order))[block] for block in order])
@@ -244,34 +246,47 @@ def onnxruntime(case: Case, cell: str, mode: str) -> Runner | None:
             f"r{i}": np.stack([regate(p["recurrent_kernel"].T) for p in layer.values()]),
             f"b{i}": np.stack([np.hstack([*map(regate, two_biases(p))]) for p in layer.values()]),
         }
-        if i:
+        if i and case.bidirectional:
             nodes.append(helper.make_node("Transpose", [f"y{i - 1}"], [f"t{i}"], perm=[0, 2, 1, 3]))
             nodes.append(helper.make_node("Reshape", [f"t{i}", "merged"], [f"x{i}"]))
+        elif i:
+            constants["axis"] = np.array([1])
+            nodes.append(helper.make_node("Squeeze", [f"y{i - 1}", "axis"], [f"x{i}"]))
+        states = [name for name in (f"h{i}", f"c{i}") if name in feed]
+        finals = [f"last_{name}" for name in states]
         node = helper.make_node(
             cell.upper(),
-            [f"x{i}", f"w{i}", f"r{i}", f"b{i}", "lengths" * case.ragged],
-            [f"y{i}"],
+            [f"x{i}", f"w{i}", f"r{i}", f"b{i}", "lengths" * ("lengths" in feed), *states],
+            [f"y{i}", *finals],
             hidden_size=case.features,
             direction="bidirectional" if case.bidirectional else "forward",
             **({"linear_before_reset": 1} if cell == "gru" else {}),
         )
         nodes.append(node)
+        results += finals
 
     fed = [
         helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(v.dtype), v.shape)
         for k, v in feed.items()
     ]
-    result = helper.make_tensor_value_info(f"y{case.layers - 1}", TensorProto.FLOAT, None)
+    returned = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in results]
     stored = [numpy_helper.from_array(v, k) for k, v in constants.items()]
-    graph = helper.make_graph(nodes, case.name, fed, [result], stored)
+    graph = helper.make_graph(nodes, case.name, fed, returned, stored)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
     onnxruntime.set_default_logger_severity(3)
-    engine = onnxruntime.InferenceSession(model.SerializeToString())
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    engine = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda: engine.run(None, feed)
 
-    def call() -> np.ndarray:
-        return engine.run(None, feed)[0]
 
-    return Runner(call, lambda: call().transpose(2, 0, 1, 3).reshape(case.batch, case.time, -1))
+def onnxruntime(case: Case, cell: str, mode: str) -> Runner | None:
+    """onnxruntime on all cores. It does not train."""
+    if mode == "training":
+        return None
+    feed = {"x0": inputs(case).swapaxes(0, 1).copy()}
+    call = onnx_session(case, cell, feed | ({"lengths": case.lengths()} if case.ragged else {}))
+    return Runner(call, lambda: call()[0].transpose(2, 0, 1, 3).reshape(case.batch, case.time, -1))
 
 
 CONTENDERS: dict[str, Callable[[Case, str, str], Runner | None]] = {

@@ -45,6 +45,13 @@ def geometric_mean(values: Iterable[float]) -> float:
     return statistics.geometric_mean(values)
 
 
+def print_table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Prints a Markdown table."""
+    for row in (head, ["---"] * len(head), *rows):
+        print("|", " | ".join(row), "|", flush=True)
+    print()
+
+
 def _settle(interval: float = 0.01, patience: float = 30) -> None:
     """Returns once this process is asleep. Thread pools spin for a while after their work."""
     for _ in range(round(patience / interval)):

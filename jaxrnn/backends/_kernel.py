@@ -31,7 +31,7 @@ class Kernel(abc.ABC):
     """
 
     platform: str
-    gathers: bool  # whether it runs even where an Auto mesh partitions the program
+    insists: bool  # whether it runs even under an Auto mesh, or in an exported program
 
     def __init__(
         self,

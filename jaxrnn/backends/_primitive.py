@@ -55,8 +55,11 @@ def _lower(context: Any, *arguments: Any, call: Call, platform: str | None) -> A
     # an Explicit mesh the kernel is put inside one.
     devices = getattr(context.module_context.axis_context, "num_devices", 1)
     explicit = any(aval.sharding.mesh.explicit_axes for aval in context.avals_in)
-    partitioned = devices > 1 and not explicit and not call.kernel.gathers
-    native = platform == call.kernel.platform and not partitioned
+    partitioned = devices > 1 and not explicit
+    # An exported program has to run where the kernels are not installed.
+    exported = context.module_context.lowering_parameters.for_export
+    unwelcome = (partitioned or exported) and not call.kernel.insists
+    native = platform == call.kernel.platform and not unwelcome
     function = on_kernel if native else functools.partial(on_scan, platform=platform)
     return mlir.lower_fun(function, multiple_results=True)(context, *arguments, call=call)
 

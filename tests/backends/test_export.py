@@ -35,6 +35,22 @@ def test_a_training_step_exports_with_no_custom_call(platform, cell, implementat
     assert "stablehlo.custom_call" not in exported.mlir_module()
 
 
+@pytest.mark.parametrize("stepping", [False, True])
+def test_the_default_exports_for_a_cpu_without_the_kernel(stepping):
+    net = Stack(GRUCell(128))
+    params, xs = random_params(net, 64), np.full((1, 4, 64), 0.1, np.float32)
+    run = jax.jit(
+        lambda xs: (
+            net.step(params, net.initial_carry((1,)), xs[:, 0])
+            if stepping
+            else net.apply(params, xs)
+        )
+    )
+    exported = jax.export.export(run, platforms=["cpu"])(xs)
+    assert "stablehlo.custom_call" not in exported.mlir_module()
+    assert_close(exported.call(xs), run(xs))
+
+
 def products_in_loops(net, implementation):
     """The shapes of the products' results, for each loop of a training step lowered for a GPU."""
     step, arguments = training_step(net, implementation)

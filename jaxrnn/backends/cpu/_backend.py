@@ -83,7 +83,7 @@ class _Interpreted(Kernel):
     def __init__(self, backend: CpuKernel, parts: Sequence[Surround]) -> None:
         loops = [part.core for part in parts]
         super().__init__(loops, [p.input_slots for p in parts], [p.output_slots for p in parts])
-        self.gathers, self._backend = backend.insists, backend
+        self.insists, self._backend = backend.insists, backend
         self._programs: list[Programs] = [part.programs for part in parts]
         self._reverse = [loop.reverse for loop in loops]
         self._dtype = np.dtype(np.float64 if self._programs[0].wide else np.float32)

@@ -116,7 +116,7 @@ class CudaKernel(Backend):
 class _Persistent(Kernel):
     """One launch for all directions. Its arrays go by names such as ``0.initial.h``."""
 
-    gathers = True
+    insists = True
 
     def __init__(self, backend: CudaKernel, loops: Sequence[Loop]) -> None:
         first: Any = loops[0]
