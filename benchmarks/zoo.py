@@ -132,9 +132,8 @@ def main() -> None:
     print()
     for mode in MODES:
         ratios = [ratio for (_, _, own), ratio in speedups.items() if own == mode]
-        print(
-            f"{mode}: {geometric_mean(ratios):.2f}x the scan (geometric mean), {min(ratios):.2f}x at worst"
-        )
+        mean, worst = geometric_mean(ratios), min(ratios)
+        print(f"{mode}: {mean:.2f}x the scan (geometric mean), {worst:.2f}x at worst")
     if options.chart:
         draw(speedups, options.chart)
 

@@ -3,12 +3,32 @@
 import ctypes
 import functools
 import importlib.metadata
+import sys
 from pathlib import Path
 
 import jax
 
 # What the functions here raise where a library is missing or cannot be used.
 LOAD_ERRORS = (ImportError, OSError, AttributeError, RuntimeError)
+
+
+def why_not_loaded(error: Exception) -> str:
+    """The cause of one of the ``LOAD_ERRORS``, with what the user can do about it."""
+    if sys.platform not in ("linux", "darwin"):
+        return f"the kernels are built for Linux and macOS only, and this is {sys.platform}"
+    if isinstance(error, importlib.metadata.PackageNotFoundError):
+        return (
+            "jaxrnn is imported from its sources without being installed; run pip install on them"
+        )
+    again = "install jaxrnn again from its sources, with --no-cache-dir"
+    if not library_path("cpu_detect").exists():
+        return f"the kernels were not compiled; install a C++17 compiler, and then {again}"
+    if isinstance(error, RuntimeError):
+        return (
+            f"jaxlib {importlib.metadata.version('jaxlib')} refuses the kernels, which happens if "
+            f"they were built for a newer jaxlib ({error}); upgrade jax and jaxlib"
+        )
+    return f"the kernels are installed but do not load on this system ({error}); {again}"
 
 
 def library_path(name: str) -> Path:

@@ -13,6 +13,8 @@ from jaxrnn.backends._loop import Backend, Loop, Outcome
 from jaxrnn.backends._parallel import Parallel
 from jaxrnn.backends.cpu import CpuKernel
 from jaxrnn.backends.cuda import CudaKernel
+from jaxrnn.compiler._body import Body
+from jaxrnn.compiler._costs import why_not_for_one_step
 
 NAMES = ("xla", "cpu", "cuda", "parallel")
 
@@ -46,7 +48,9 @@ def choose(implementation: Any, loops: Sequence[Loop]) -> tuple[Backend, str | N
         if implementation is None:
             reason = why_no_kernel(loops)
         if loops[0].time == 1:
-            return xla.Scan(), reason
+            # The kernel's primitive lowers to the scan on other platforms. Choosing with a `cond`
+            # would keep an enclosing step from compiling.
+            return xla.Scan() if reason else CpuKernel(insists=False), reason
         on_cpu = xla.for_cpu(loops[0]) if reason else CpuKernel(insists=False)
         parallel = implementation is None and not Parallel().declines(loops)
         return PerPlatform(on_cpu, Parallel() if parallel else xla.ACCELERATOR), reason
@@ -62,8 +66,8 @@ def choose(implementation: Any, loops: Sequence[Loop]) -> tuple[Backend, str | N
 
 def why_no_kernel(loops: Sequence[Loop]) -> str | None:
     """Why the CPU kernel is not the default for these loops, or ``None`` if it is."""
-    if loops[0].time == 1:
-        return "a single step is faster without packing the weights for a kernel"
+    if loops[0].time == 1 and (reason := _why_not_one_step(loops)):
+        return reason
     # Where an Auto mesh shows only at lowering, the primitive falls to the scan there, at the
     # price of running the forward pass twice.
     for leaf in jax.tree.leaves((loops[0].xs, loops[0].initial)):
@@ -71,6 +75,13 @@ def why_no_kernel(loops: Sequence[Loop]) -> str | None:
         if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
             return "an Auto mesh partitions the program, and cannot partition a kernel"
     return _why_the_cpu_kernel_is_missing() or CpuKernel().declines(loops)
+
+
+def _why_not_one_step(loops: Sequence[Loop]) -> str | None:
+    if jax.default_backend() != "cpu":
+        return f"no kernel is the default on a {jax.default_backend().upper()}"
+    reasons = (why_not_for_one_step(loop.body) for loop in loops if isinstance(loop.body, Body))
+    return next(filter(None, reasons), None)
 
 
 @functools.cache

@@ -129,7 +129,7 @@ class Call:
 
     @property
     def saved(self) -> list[Slot]:
-        return (self.moving and self.kernel.saved(self.moving)) or []
+        return (self.kernel.saved(self.moving) or []) if self.moving else []
 
     def split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], ...]:
         """The kernel's operands, the saved values, and the tangents or cotangents."""

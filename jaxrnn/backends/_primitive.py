@@ -33,6 +33,7 @@ from jaxrnn.backends._derivatives import restrict, scatter, select
 from jaxrnn.backends._kernel import Call, Flags, Kernel, Map
 from jaxrnn.backends._launch import on_kernel, on_scan
 from jaxrnn.backends._loop import Loop, Outcome
+from jaxrnn.compiler._graph import DEFINITIONS
 
 loops_p = Primitive("recurrence")
 loops_p.multiple_results = True
@@ -163,3 +164,4 @@ ad.primitive_jvps[loops_p] = _jvp
 ad.primitive_transposes[loops_p] = _transpose
 batching.fancy_primitive_batchers[loops_p] = _batch
 partial_eval.dce_rules[loops_p] = _prune
+DEFINITIONS[loops_p] = on_scan

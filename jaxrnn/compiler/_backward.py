@@ -19,7 +19,7 @@ from jaxrnn.compiler._graph import (
     evaluate,
     open_custom_derivatives,
 )
-from jaxrnn.compiler._products import before_narrowing
+from jaxrnn.compiler._products import before_conversion
 from jaxrnn.compiler._step import Step
 
 
@@ -31,7 +31,7 @@ class Tap(NamedTuple):
 
     @property
     def matrix(self) -> Value:
-        return before_narrowing(self.product.operands[self.side])
+        return before_conversion(self.product.operands[self.side])
 
     @property
     def operand(self) -> Value:

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.core
 
 from jaxrnn.compiler._graph import CannotCompileError, Inliner, Op, Value
 from jaxrnn.compiler._normal_forms import normalise
 from jaxrnn.compiler._partition import Partition, partition
-from jaxrnn.compiler._products import improve_products
+from jaxrnn.compiler._products import improve_products, skip_round_trips
 from jaxrnn.compiler._program import Programs
 from jaxrnn.compiler._step import Step
 
@@ -27,6 +28,7 @@ class Body:
         batch: The shape of the batch.
         seeds: The positions of the inputs that start with the batch axes.
         is_padded: Whether steps may be skipped. All outputs then start with the batch axes.
+        repeats: Whether there is more than one step, so that preparing the weights can pay.
     """
 
     jaxpr: Any
@@ -34,6 +36,7 @@ class Body:
     batch: tuple[int, ...]
     seeds: frozenset[int]
     is_padded: bool = True
+    repeats: bool = True
 
     @functools.cached_property
     def labelled(self) -> Step | CannotCompileError:
@@ -46,6 +49,8 @@ class Body:
 
         def improve() -> Step:
             step = normalise(self._step())
+            if not self.repeats:
+                return self._prove(skip_round_trips(step))[0]
             return self._prove(improve_products(step, self._prove(step)[1]))[0]
 
         return _attempt(improve)

@@ -28,7 +28,7 @@ class Builder:
     def constant(self, array: Any, shape: Sequence[int] | None = None) -> View:
         """A NumPy array or a number, broadcast to ``shape``."""
         array, bits = np.asarray(array), 8 if self.wide else 4
-        shape = array.shape if shape is None else shape
+        shape = tuple(array.shape if shape is None else shape)
         if array.dtype == bool:
             array = -array.astype(np.int8)
         with np.errstate(over="ignore"):

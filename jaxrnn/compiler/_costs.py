@@ -2,7 +2,10 @@
 
 import math
 
-from jaxrnn.compiler._graph import topological
+import jax
+
+from jaxrnn.compiler._body import Body
+from jaxrnn.compiler._graph import CannotCompileError, topological
 from jaxrnn.compiler._nodes import Node, sources
 from jaxrnn.compiler._partition import Partition, Role
 from jaxrnn.compiler._program import Programs
@@ -11,6 +14,7 @@ from jaxrnn.compiler._step import CARRY, INPUT
 _LANES = 8
 _LINE_CYCLES = 4  # to start on one contiguous stretch of values
 _FEWEST_WEIGHTS = 64  # XLA compiles a loop with fewer into one small function, which is faster
+_FEWEST_WEIGHTS_ONCE = 1 << 14  # for a single step to repay the fixed cost of a kernel's call
 
 
 def _nodes(programs: Programs) -> list[Node]:
@@ -67,6 +71,24 @@ def why_not_worthwhile(parts: Partition, programs: Programs) -> str | None:
     narrow = sum(_cycles(n) for n in nodes if n.op not in ("product", "input") and _is_narrow(n))
     if narrow > 4 * products + 500:
         return "the step works on short stretches of values, so a kernel would not speed it up"
+    return None
+
+
+def why_not_for_one_step(body: Body) -> str | None:
+    """Why XLA's own operations are likely to be as fast as a kernel for a single step."""
+    small = "a single step of so few weights is faster without a kernel"
+    # Small steps are common, and need not be compiled to be recognised.
+    sizes = [math.prod(aval.shape) for aval in body.jaxpr.in_avals[: body.counts[0]]]
+    if any(map(jax.export.is_symbolic_dim, sizes)) or sum(sizes) < _FEWEST_WEIGHTS_ONCE:
+        return small
+    if isinstance(body.compiled, CannotCompileError):
+        return str(body.compiled)
+    parts = body.compiled[0]
+    sources = dict(zip(parts.core.inputs, parts.sources, strict=True))
+    if sum(matrix.size for matrix in parts.layouts) < _FEWEST_WEIGHTS_ONCE:
+        return small
+    if any(sources[v].op or order != tuple(sorted(order)) for v, order in parts.layouts.items()):
+        return "a kernel would have to copy the weights for a single step"
     return None
 
 

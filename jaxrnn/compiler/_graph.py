@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Primitive
 
 MOST_OPERATIONS = 5000  # in a step, after its inner loops are unrolled
 LONGEST_INNER_LOOP = 32
@@ -18,6 +18,9 @@ LONGEST_INNER_LOOP = 32
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 _CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr")
 _CHECKPOINTS = ("checkpoint", "remat2")
+
+# Primitives that are only a faster way to compute a function of their operands and parameters.
+DEFINITIONS: dict[Primitive, Callable[..., Any]] = {}
 
 
 class CannotCompileError(Exception):
@@ -243,6 +246,8 @@ class Inliner:
         if name in self._calls:
             self.met_checkpoint |= name in _CHECKPOINTS
             return self.inline(params.get("jaxpr") or params["call_jaxpr"], operands, op)
+        if define := DEFINITIONS.get(equation.primitive):
+            return self.apply(functools.partial(define, **params), *operands, source=op)
         length = params.get("length")
         if name == "scan" and isinstance(length, int) and 0 < length <= LONGEST_INNER_LOOP:
             return self._unroll(op, operands)

@@ -294,7 +294,7 @@ class Lowering:
         return builder.reduce("dot", spread, axes)
 
     def operand_of_product(self, product: Value, side: int, view: View) -> View:
-        """One side of a product as ``(heads, count, terms)``, with the terms in the other's order."""
+        """A product's side as ``(heads, count, terms)``, in the other side's order of terms."""
         both, paired = product.params["dimension_numbers"]
         pairs, paired = sorted(zip(both[1 - side], both[side], strict=True)), paired[side]
         summed = [axis for _, axis in pairs]

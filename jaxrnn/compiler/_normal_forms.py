@@ -90,15 +90,13 @@ def _indexing_by_slices(
             for at, v in enumerate(value.operands)
         ]
         if value.name == "gather":
-            moved = jax.lax.gather(
-                *operands,
-                params["dimension_numbers"],
-                params["slice_sizes"],
-                mode=params["mode"],
-                fill_value=-1,
-            )
+            layout = params["dimension_numbers"], params["slice_sizes"]
+            source, places = operands
+            moved = jax.lax.gather(source, places, *layout, mode=params["mode"], fill_value=-1)
         elif value.name.startswith("scatter"):
-            moved = jax.lax.scatter(*operands, params["dimension_numbers"], mode=params["mode"])
+            target, places, updates = operands
+            layout = params["dimension_numbers"]
+            moved = jax.lax.scatter(target, places, updates, layout, mode=params["mode"])
         else:
             (moved,) = value.op.bind(operands)
     moved, shape = np.asarray(moved), sources[0].shape

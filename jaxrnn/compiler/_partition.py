@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxrnn.compiler._axes import other_axes
 from jaxrnn.compiler._graph import CannotCompileError, Value, ancestors, frontier, rewrite
 from jaxrnn.compiler._lowering import is_literal, refusal
-from jaxrnn.compiler._products import before_narrowing
+from jaxrnn.compiler._products import before_conversion
 from jaxrnn.compiler._step import CARRY, INPUT, PINNED, Step
 
 
@@ -164,7 +164,7 @@ def _cut_core(
         matrix, (summed, paired) = old.operands[side], old.params["dimension_numbers"]
         leading = (*paired[side], *sorted(summed[side]))
         layout = (*leading, *other_axes(len(matrix.shape), leading))
-        wide = new_input(before_narrowing(matrix), tuple(map(int, layout)))
+        wide = new_input(before_conversion(matrix), tuple(map(int, layout)))
         used = wide if wide.dtype == matrix.dtype else matrix.replace(operands=(wide,))
         return new.replace(operands=(*new.operands[:side], used, *new.operands[side + 1 :]))
 

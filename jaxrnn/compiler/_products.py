@@ -1,4 +1,4 @@
-"""Rewrites a step's products with shared matrices, so that fewer and smaller ones are in the loop."""
+"""Rewrites a step's products with shared matrices, to leave fewer and smaller ones in the loop."""
 
 import functools
 import itertools
@@ -12,6 +12,8 @@ from jaxtyping import Array
 
 from jaxrnn.compiler._graph import Inliner, Value, rewrite
 from jaxrnn.compiler._step import Step
+
+_HALF, _FULL = (jnp.bfloat16, jnp.float16), (jnp.float32, jnp.float64)
 
 
 class _Form(NamedTuple):
@@ -40,17 +42,29 @@ def improve_products(step: Step, per_row: Container[Value]) -> Step:
     return _add_carry_last(step)
 
 
-def is_narrowing(value: Value) -> bool:
-    """Whether ``value`` is a wider float converted to half precision."""
-    if value.name != "convert_element_type" or not value.is_inexact:
-        return False
-    (source,) = value.operands
-    return value.dtype.itemsize == 2 and source.dtype in (jnp.float32, jnp.float64)
-
-
 def before_narrowing(matrix: Value) -> Value:
     """The matrix in the type in which its gradient should be summed."""
-    return matrix.operands[0] if is_narrowing(matrix) else matrix
+    return matrix.operands[0] if _converts(matrix, _FULL, _HALF) else matrix
+
+
+def before_conversion(matrix: Value) -> Value:
+    """The matrix as a kernel is given it. The kernel rounds or widens it as it reads."""
+    return matrix.operands[0] if _converts(matrix, _HALF, _FULL[:1]) else before_narrowing(matrix)
+
+
+def skip_round_trips(step: Step) -> Step:
+    """Removes the conversions from half precision and back, which change no value."""
+
+    def rule(old: Value, new: Value) -> Value:
+        stored = before_conversion(before_narrowing(new))
+        return stored if stored.aval == new.aval else new
+
+    return step.with_outputs(rewrite(step.outputs, rule))
+
+
+def _converts(value: Value, sources: Sequence[Any], targets: Sequence[Any]) -> bool:
+    is_conversion = value.name == "convert_element_type"
+    return is_conversion and value.operands[0].dtype in sources and value.dtype in targets
 
 
 def _find_products(step: Step, per_row: Container[Value]) -> dict[Value, _Product]:

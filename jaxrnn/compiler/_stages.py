@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jaxrnn.compiler._axes import KEY_OPERATIONS
 from jaxrnn.compiler._graph import CUSTOM_DERIVATIVES, Value, ancestors, frontier
-from jaxrnn.compiler._products import is_narrowing
+from jaxrnn.compiler._products import before_narrowing
 from jaxrnn.compiler._rows import has_rule
 from jaxrnn.compiler._step import INPUT, Step
 
@@ -32,7 +32,8 @@ def sort_stages(step: Step, *, hoist: bool) -> Stages:
     # A conversion to half precision stays in the loop, or the gradient would be summed in it.
     once = set(step.consts)
     for value in step.values:
-        if not bits[value] and not is_narrowing(value) and once.issuperset(value.operands):
+        narrows = before_narrowing(value) is not value
+        if not bits[value] and not narrows and once.issuperset(value.operands):
             once.add(value)
     once = {value for value in once if value in inputs or value.name not in _BROADCASTS}
     if not hoist:

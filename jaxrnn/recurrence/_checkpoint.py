@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxrnn.backends._loop import Backend, Loop, Outcome
+from jaxrnn.backends.xla._bfloat16 import scan_for
 from jaxrnn.backends.xla._walk import read_in_place
 
 
@@ -42,7 +43,7 @@ def checkpointed(backend: Backend, loop: Loop, every: int) -> Outcome:
             return backend.run([here])[0]
 
         starts = begin + size * jnp.arange(count, dtype=jnp.int32)
-        carry, ys = jax.lax.scan(
+        carry, ys = scan_for(loop.body)(
             jax.checkpoint(chunk, prevent_cse=count == 1),
             carry,
             (starts, jax.tree.map(cut, inputs)),

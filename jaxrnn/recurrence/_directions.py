@@ -89,10 +89,9 @@ def prepare(
     if resets is not None and one.reverse and settings.time != 0:
         real = mark_real(flags.lengths, flags.mask, settings.time, settings.time_axis)
         resets = _resets_in_reverse(resets, real, settings.time_axis)
+    params = one.params if settings.time == 1 else widened(inner, one.params)
     loop = Loop(
-        CellConstants(
-            (), widened(inner, one.params), context, None if resets is None else reset_carry
-        ),
+        CellConstants((), params, context, None if resets is None else reset_carry),
         initial,
         CellInputs(xs, resets, step_keys(cell, one.key, settings.time)),
         None,  # pyright: ignore[reportArgumentType]

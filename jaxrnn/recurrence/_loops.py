@@ -67,18 +67,19 @@ def _trace_cell(loop: Loop, avals: Any, batch: tuple[int, ...]) -> tuple[Body, l
         return new, (y, new if loop.every_carry else None)
 
     jaxpr, closure, (_, outputs) = trace(step, *avals)
-    # A context is shared or has rows as its uses say. With one row it is safest taken as that row's.
+    # A context is shared or has rows as its uses say. With one row, it is taken as that row's.
     one_row = all(size == 1 for size in batch)
     has_rows = (
-        CellConstants([False] * len(closure), False, one_row, True),
+        CellConstants._make([False, False, one_row, True]),
         True,
-        CellInputs(True, True, False),
+        CellInputs._make([True, True, False]),
     )
     arrays = (loop.consts._replace(closure=closure), loop.initial, loop.xs)
     flags = jax.tree.leaves(jax.tree.broadcast(has_rows, arrays))
     counts = (len(jax.tree.leaves(arrays[0])), len(jax.tree.leaves(arrays[1])))
     seeds = frozenset(index for index, flag in enumerate(flags) if flag)
-    return Body(jaxpr, counts, batch, seeds), closure, jax.tree.structure(outputs)
+    body = Body(jaxpr, counts, batch, seeds, repeats=loop.time != 1)
+    return body, closure, jax.tree.structure(outputs)
 
 
 def _padding(loop: Loop) -> list[Array | None] | None:

@@ -22,7 +22,7 @@ _NAMES = {CpuKernel: "cpu", CudaKernel: "cuda", Parallel: "parallel"}
 
 # The first of these that a reason mentions gives its hint.
 _HINTS = {
-    "mixes the rows": "Reduce over the feature axes alone, or compute this from the outputs after the loop.",
+    "mixes the rows": "Reduce over the feature axes alone, or do this on the outputs afterwards.",
     "side effect": "Return the value as an output, and print or store it after the loop.",
     "`cond`": "Compute both branches, and choose between them with jnp.where.",
     "`while`": f"An inner loop compiles if its length is fixed, and at most {LONGEST_INNER_LOOP}.",

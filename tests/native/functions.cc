@@ -48,7 +48,7 @@ template <class T>
 std::vector<Function<T>> functions() {
   constexpr bool kSingle = std::is_same_v<T, float>;
   constexpr double kLibm = 8;  // in ulp; it only has to show that the right function was called
-#define OURS(name) #name, [](const V <T>& x) { return jaxrnn::name(x); }
+#define OURS(name) #name, [](const V<T>& x) { return jaxrnn::name(x); }
 #define FUNCTION(name, truth, measure, bound)                      \
   {                                                                \
     OURS(name), [](Wide<T> x) { return truth(x); }, measure, bound \

@@ -26,6 +26,8 @@ BUILT_IN = {
     "bfloat16 lstm": (LSTMCell(33, projection=9), 9, 20, 5, "bfloat16", {}),
     "float16 tanh": (SimpleCell(17), 5, 6, 18, "float16", {}),
     "float64 gru": (GRUCell(21, reset_after=False), 11, 15, 9, "float64", {}),
+    "one step": (LSTMCell(19), 3, 1, 11, "float32", {}),
+    "one bfloat16 step": (GRUCell(21), 2, 1, 9, "bfloat16", {}),
     "lru": (LRUCell(9), 3, 7, 4, "float32", {}),
 }
 ZOO = ("LayerNormLSTM", "SLSTM", "EntityAwareLSTM", "GatedDelta")

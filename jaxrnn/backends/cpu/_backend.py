@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxrnn._native import LOAD_ERRORS, cpu_library, register
+from jaxrnn._native import LOAD_ERRORS, cpu_library, register, why_not_loaded
 from jaxrnn.backends._folding import Geometry, Slot
 from jaxrnn.backends._kernel import Flags, Kernel
 from jaxrnn.backends._loop import Backend, Loop, Outcome
@@ -51,10 +51,7 @@ class CpuKernel(Backend):
         try:
             self.target()
         except LOAD_ERRORS as error:
-            return (
-                f"the CPU kernels did not load ({error}); they are compiled when jaxrnn is "
-                "installed, so install a C++17 compiler and then jaxrnn again, with --no-cache-dir"
-            )
+            return why_not_loaded(error)
         return None
 
     def declines(self, loops: Sequence[Loop]) -> str | None:
@@ -89,6 +86,8 @@ class _Interpreted(Kernel):
         self._dtype = np.dtype(np.float64 if self._programs[0].wide else np.float32)
 
     def saved(self, moving: Flags) -> list[Slot] | None:
+        if self.time == 1 and not self.insists:
+            return None  # an enclosing loop sums a plain step's gradients at less cost
         # Integers, since padding is left unwritten and jax_debug_nans would look at floats.
         try:
             widths = [
@@ -122,7 +121,7 @@ class _Interpreted(Kernel):
             )
             if moving:
                 results[SAVED] = wanted[len(self.outputs) + at]
-            calls.append((program, self._own_operands(at, operands), results))
+            calls.append((program, self._own_operands(at, operands, backward=False), results))
         results = self._call(geometry, operands, calls, backward=False)
         outputs = [v for own in results for buffer, v in own.items() if buffer != SAVED]
         return outputs + [own[SAVED] for own in results if moving]
@@ -146,8 +145,8 @@ class _Interpreted(Kernel):
                 [buffer.index for buffer in results],
                 [buffer.index for buffer, v in results.items() if v.ndim > 2],
             )
-            arguments = self._own_operands(at, operands) | given | {SAVED: saved[at]}
-            calls.append((program, arguments, results))
+            arguments = self._own_operands(at, operands, backward=True)
+            calls.append((program, arguments | given | {SAVED: saved[at]}, results))
         results = self._call(geometry, operands, calls, backward=True)
         return [v for own in results for v in own.values()]
 
@@ -155,11 +154,17 @@ class _Interpreted(Kernel):
         span = self.input_ranges[at]
         return frozenset(index - span.start for index in span if moving[index])
 
-    def _own_operands(self, at: int, operands: Sequence[Array]) -> dict[Buffer, Array]:
+    def _own_operands(
+        self, at: int, operands: Sequence[Array], *, backward: bool
+    ) -> dict[Buffer, Array]:
+        """Only the forward pass can read a matrix that is stored in half precision."""
         own = _own(dict(enumerate(operands)), self.input_ranges[at], "input")
         slots = self.inputs[self.input_ranges[at].start :]
+        converts = backward or self._programs[at].wide
         return {
-            buffer: v.astype(self._dtype) if slots[buffer.index].role is Role.MATRIX else v
+            buffer: v.astype(self._dtype)
+            if converts and slots[buffer.index].role is Role.MATRIX
+            else v
             for buffer, v in own.items()
         }
 

@@ -164,7 +164,8 @@ class _Assembler:
         views = [
             View(v.node, v.offset, shape, s) for v, s in zip((to, source), strides, strict=True)
         ]
-        form = {(1, 1): "v", (1, 0): "s"}.get(tuple(s[-1] for s in strides), "a") if shape else "v"
+        last = (strides[0][-1], strides[1][-1]) if shape else (1, 1)
+        form = {(1, 1): "v", (1, 0): "s"}.get(last, "a")
         self._sweep(f"copy.{form}", "aa" if form == "a" else f"v{form}", views, 1)
 
     def _operation(self, node: Node, op: str, operands: Sequence[View]) -> None:
@@ -206,7 +207,8 @@ class _Assembler:
         buffer = self._buffer(matrix.node.param[0], written=False)
         for head in range(heads):
             offset = matrix.offset + head * matrix.strides[0]
-            strides = [stride or 1 for stride in matrix.strides[1:]]
+            pairs = zip(matrix.strides[1:], (terms, columns), strict=True)
+            strides = [stride if size > 1 else 1 for stride, size in pairs]
             key = (buffer, offset, terms, columns, *strides, self._rounding(dtype))
             views = [
                 View(node, head * width, (), (0, heads * width * (count > 1), 1)),

@@ -9,7 +9,7 @@
 namespace jaxrnn {
 namespace {
 
-constexpr Index kLargest = 1 << 28;    // of any size, offset or stride
+constexpr Index kLargest = 1 << 28;     // of any size, offset or stride
 constexpr Index kTileBytes = 20 << 10;  // of the first-level cache, for the rows of a tile
 
 const Operation* find_operation(bool wide, std::int32_t code) {
@@ -67,9 +67,10 @@ class Decoder {
     return type;
   }
 
-  void check_matrix(Index index, bool written, Index last) const {
+  void check_matrix(Index index, bool written, Index last, bool may_be_half = false) const {
     const BufferType& buffer = p_->buffers[index];
-    require(buffer.extent == kMembers && buffer.type == value_type() && buffer.written == written,
+    const bool readable = buffer.type == value_type() || (may_be_half && is_half(buffer.type));
+    require(buffer.extent == kMembers && readable && buffer.written == written,
             "a matrix is in the wrong kind of buffer");
     require(last < buffer.width, "a matrix reaches past its buffer");
   }
@@ -78,8 +79,8 @@ class Decoder {
     p_->buffers.resize(read_count());
     for (BufferType& b : p_->buffers) {
       b = {Extent(read(0, kExtents - 1)), Type(read(0, kTypes - 1)), read(), bool(read(0, 1))};
-      const bool half = b.type == kBFloat16 || b.type == kFloat16;
-      require(p_->wide ? !half : kTypeBytes[b.type] <= 4, "a buffer's type does not fit the values");
+      require(p_->wide ? !is_half(b.type) : kTypeBytes[b.type] <= 4,
+              "a buffer's type does not fit the values");
     }
     p_->registers.resize(read_count());
     for (Register& r : p_->registers) r = {Space(read(0, kSpaces - 1)), read(1)};
@@ -88,8 +89,10 @@ class Decoder {
       m = {read_index(p_->buffers), read(), read(1), read(1), read(1), read(1), read_rounding()};
       require(m.term_stride == 1 || m.column_stride == 1, "a matrix has no contiguous axis");
       require(m.terms * m.columns <= kLargest, "a matrix is too large");
+      const bool rounds = m.type != value_type() && m.type != p_->buffers[m.buffer].type;
       check_matrix(m.buffer, false,
-                   m.offset + (m.terms - 1) * m.term_stride + (m.columns - 1) * m.column_stride);
+                   m.offset + (m.terms - 1) * m.term_stride + (m.columns - 1) * m.column_stride,
+                   m.column_stride == 1 && !rounds);
     }
     p_->gradients.resize(read_count());
     for (Gradient& g : p_->gradients) {
@@ -152,12 +155,18 @@ class Decoder {
       check_space(section, p_->registers[operand.reg].space);
     }
     switch (code) {
-      case opcode("constant"): return check_transfer(ins, section, Kind::kConstant);
-      case opcode("load"): return check_transfer(ins, section, Kind::kLoad);
-      case opcode("store"): return check_transfer(ins, section, Kind::kStore);
-      case opcode("product"): return check_product(ins, section);
-      case opcode("sum"): return check_sum(ins, section);
-      default: return check_operation(ins, section, find_operation(p_->wide, code));
+      case opcode("constant"):
+        return check_transfer(ins, section, Kind::kConstant);
+      case opcode("load"):
+        return check_transfer(ins, section, Kind::kLoad);
+      case opcode("store"):
+        return check_transfer(ins, section, Kind::kStore);
+      case opcode("product"):
+        return check_product(ins, section);
+      case opcode("sum"):
+        return check_sum(ins, section);
+      default:
+        return check_operation(ins, section, find_operation(p_->wide, code));
     }
   }
 
@@ -249,7 +258,8 @@ class Decoder {
     require(ins.index < Index(p_->gradients.size()) && section == kAfter,
             "a sum has no gradient, or is in the wrong section");
     const Gradient& gradient = p_->gradients[ins.index];
-    require(ins.count == 2 || (ins.count == 1 && gradient.terms == 1), "a sum has the wrong operands");
+    require(ins.count == 2 || (ins.count == 1 && gradient.terms == 1),
+            "a sum has the wrong operands");
     check_lines(ins, 0, gradient.columns);
     if (ins.count == 2) check_lines(ins, 1, gradient.terms);
     return ins;

@@ -19,8 +19,10 @@ JAXRNN_INLINE Words bfloat16_bits(Vec<float> x) {
 }
 
 JAXRNN_INLINE Words extend(Halves halves) {
-#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(JAXRNN_EMULATE_AVX512)
-  return bit_cast<Words>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(halves)));  // GCC takes four steps
+#if defined(__AVX512F__)  // GCC's own conversion takes four steps
+  return bit_cast<Words>(_mm512_cvtepu16_epi32(bit_cast<__m256i>(halves)));
+#elif defined(__AVX2__) && !defined(JAXRNN_EMULATE_AVX512)
+  return bit_cast<Words>(_mm256_cvtepu16_epi32(bit_cast<__m128i>(halves)));
 #else
   return __builtin_convertvector(halves, Words);
 #endif
@@ -69,6 +71,13 @@ JAXRNN_INLINE Vec<T> round_to(Storage storage, Vec<T> x) {
     if (storage == Storage::kFloat16) return decode(encode(x, storage), storage);
   }
   return x;
+}
+
+// Rounds to bfloat16 in two operations, by taking x from a multiple of it with coarser places.
+// For |x| of 2^112 and more the result may be infinite or NaN instead.
+template <class V>
+JAXRNN_INLINE V round_moderate_to_bfloat16(V x) {
+  return x * 0x1p16f - (x * 0x1p16f - x);
 }
 
 // An array of floating values, addressed by element.

@@ -23,7 +23,9 @@ class Interpreter {
         way_(program_.reverse ? -p.inner : p.inner) {
     const Index rows[kSpaces] = {1, plan.block_rows, plan.chunk_rows, plan.tile_rows};
     // Each row has a spare vector, which an operation may read.
-    const auto take = [&](const Register& r) { return arena.rows<T>(rows[r.space], r.width + kLanes<T>); };
+    const auto take = [&](const Register& r) {
+      return arena.rows<T>(rows[r.space], r.width + kLanes<T>);
+    };
     std::vector<Rows<T>> registers;
     for (const Register& r : program_.registers) {
       registers.push_back(r.space == kTile ? Rows<T>{} : take(r));
@@ -44,10 +46,13 @@ class Interpreter {
     Slice& s = slices_[slice];
     for (std::size_t i = 0; i < s.matrices.size(); ++i) {
       const Matrix& m = program_.matrices[i];
-      const T* data = reinterpret_cast<const T*>(direction_.entry(m.buffer, member)) + m.offset;
-      const auto [columns, packed] = s.matrices[i];
-      s.multiplier.pack(data + columns.begin * m.column_stride, m.term_stride, m.column_stride,
-                        columns.size, packed);
+      auto& [columns, source, packed] = s.matrices[i];
+      const Type type = program_.buffers[m.buffer].type;
+      char* data = direction_.entry(m.buffer, member);
+      data += (m.offset + columns.begin * m.column_stride) * kTypeBytes[type];
+      source = {{data, storage_of(type)}, m.terms,           columns.size, m.term_stride,
+                m.column_stride,          storage_of(m.type)};
+      if (plan_.packs) s.multiplier.pack(source, packed);
     }
     for (Total& total : s.totals) total.started = false;
     if (slice > 0) return;
@@ -67,12 +72,14 @@ class Interpreter {
       first = ceil_div(rows.count * slice, plan_.slices);
       end = ceil_div(rows.count * (slice + 1), plan_.slices);
     }
-    for (const Index most = std::min(phase.tile_rows, plan_.tile_rows); first < end; first += most) {
+    for (const Index most = std::min(phase.tile_rows, plan_.tile_rows); first < end;
+         first += most) {
       run_tile(phase, s, rows, first, std::min(most, end - first));
     }
   }
 
-  // Writes a slice's columns of the gradients, summed over a member's groups of rows in their order.
+  // Writes a slice's columns of the gradients, summed over a member's groups of rows in their
+  // order.
   template <class Group>
   void finish(Index member, int slice, Index groups, Group group) const {
     for (std::size_t i = 0; i < program_.gradients.size(); ++i) {
@@ -99,9 +106,10 @@ class Interpreter {
   struct Bound {
     Address operands[kMostOperands];
   };
-  struct Packed {
+  struct Weights {
     Range columns;
-    Right<T> matrix;
+    Source<T> source;
+    Right<T> packed;
   };
   struct Total {
     Range columns;
@@ -110,9 +118,10 @@ class Interpreter {
   };
   struct alignas(kCacheLine) Slice {
     std::vector<Bound> instructions;
-    std::vector<Packed> matrices;
+    std::vector<Weights> matrices;
     std::vector<Total> totals;
     Multiplier<T> multiplier;
+    Rows<T> sums;  // of a product whose matrix is not packed
   };
 
   void reserve(Slice& s, int index, Arena& arena) const {
@@ -120,11 +129,13 @@ class Interpreter {
     const auto share = [&](Index columns, std::size_t turn) {
       return plan_.share_of<T>(columns, (index + turn) % plan_.slices);
     };
-    Index widest_pair = 0;
+    Index widest_pair = 0, widest = 0;
     for (const Matrix& m : program_.matrices) {
       const Range columns = share(m.columns, s.matrices.size());
-      s.matrices.push_back(
-          {columns, Multiplier<T>::reserve(arena, storage_of(m.type), m.terms, columns.size)});
+      Weights& weights = s.matrices.emplace_back(Weights{columns, {}, {}});
+      widest = std::max(widest, columns.size);
+      if (!plan_.packs) continue;
+      weights.packed = Multiplier<T>::reserve(arena, storage_of(m.type), m.terms, columns.size);
       if (m.type == kBFloat16) widest_pair = std::max(widest_pair, m.terms);
     }
     for (const Gradient& g : program_.gradients) {
@@ -133,6 +144,7 @@ class Interpreter {
       if (g.type == kBFloat16) widest_pair = std::max({widest_pair, g.terms, g.columns});
     }
     s.multiplier = Multiplier<T>(arena, plan_.chunk_rows, widest_pair);
+    if (!plan_.packs) s.sums = arena.rows<T>(Plan::kMostUnpackedRows, widest);
   }
 
   void bind(Slice& s, const std::vector<Rows<T>>& registers) const {
@@ -182,7 +194,8 @@ class Interpreter {
     for (Index r = 0; r < rows.count; ++r) {
       for (Index n = 0; n < ins.shape[0]; ++n) {
         for (int i = 0; i < ins.count; ++i) {
-          sweep.data[i] = rows.data[i] + r * rows.strides[i] + n * ins.operands[i].strides[0] * kBytes;
+          sweep.data[i] =
+              rows.data[i] + r * rows.strides[i] + n * ins.operands[i].strides[0] * kBytes;
         }
         ins.operation->run(sweep);
       }
@@ -214,7 +227,8 @@ class Interpreter {
     const Instruction& ins = program_.instructions[at];
     const Index lines = ins.shape[1];
     // One call takes the same line of every row, or all lines of one row if those are more.
-    const bool within = ins.kind == Kind::kProduct && lines > rows.count && lines <= plan_.chunk_rows;
+    const bool within =
+        ins.kind == Kind::kProduct && lines > rows.count && lines <= plan_.chunk_rows;
     const Index height = within ? lines : rows.count;
     for (Index n = 0; n < (within ? rows.count : lines); ++n) {
       const auto operand = [&](int i, Index column) JAXRNN_LAMBDA -> Rows<T> {
@@ -225,17 +239,23 @@ class Interpreter {
         return {first + n * (within ? row : line) + column, within ? line : row};
       };
       if (ins.kind == Kind::kProduct) {
-        const auto& [columns, matrix] = s.matrices[ins.index];
-        s.multiplier.multiply(Left<T>::by_rows(operand(1, 0)), height, matrix,
-                              operand(0, columns.begin), operand(2, columns.begin));
+        const auto& [columns, source, packed] = s.matrices[ins.index];
+        const Rows<T> to = operand(0, columns.begin), base = operand(2, columns.begin);
+        if (plan_.packs) {
+          s.multiplier.multiply(Left<T>::by_rows(operand(1, 0)), height, packed, to, base);
+        } else {
+          s.multiplier.multiply_in_place(operand(1, 0), height, source, to, base, s.sums);
+        }
         continue;
       }
       const Gradient& g = program_.gradients[ins.index];
       Total& total = s.totals[ins.index];
-      const Left<T> left = ins.count == 2 ? Left<T>::transposed(operand(1, 0)) : Left<T>{ones_, 0, 1};
-      const Right<T> right = s.multiplier.borrow(storage_of(g.type), operand(0, total.columns.begin),
-                                                 height, total.columns.size);
-      s.multiplier.multiply(left, g.terms, right, total.sums, total.started ? total.sums : Rows<T>{});
+      const Left<T> left =
+          ins.count == 2 ? Left<T>::transposed(operand(1, 0)) : Left<T>{ones_, 0, 1};
+      const Right<T> right = s.multiplier.borrow(
+          storage_of(g.type), operand(0, total.columns.begin), height, total.columns.size);
+      s.multiplier.multiply(left, g.terms, right, total.sums,
+                            total.started ? total.sums : Rows<T>{});
       total.started = true;
     }
   }

@@ -156,8 +156,11 @@ Problem check_buffers(std::vector<Program> programs, Sizes sizes,
       const std::vector<Buffer>& side = type.written ? results : arguments;
       require(taken[type.written] < side.size(), "a buffer is missing");
       const Buffer buffer = buffers.emplace_back(side[taken[type.written]++]);
-      const Index entries = type.extent == kMembers ? sizes.members : type.extent == kRows ? rows : steps;
-      const bool shared = type.extent == kMembers && !type.written && buffer.bytes == type.entry_bytes();
+      const Index entries = type.extent == kMembers ? sizes.members
+                            : type.extent == kRows  ? rows
+                                                    : steps;
+      const bool shared =
+          type.extent == kMembers && !type.written && buffer.bytes == type.entry_bytes();
       require(shared || buffer.bytes == product_of(entries, type.entry_bytes()),
               "a buffer has the wrong size");
       if (type.written) prefer_huge_pages(buffer.data, buffer.bytes);

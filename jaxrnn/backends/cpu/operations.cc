@@ -62,20 +62,20 @@ constexpr unsigned scalars(std::string_view forms) {
 }
 
 // An expression in the bundles a, b, c and d, which is run on `widest` vectors at a time.
-#define BUNDLES(name, forms, widest, ...)                                                       \
-  {name "." forms, "v" forms, false, [](const Sweep& s) {                                       \
-     map_lines<T, sizeof(forms) - 1, scalars(forms), sizeof(T) == 4 ? widest : 1>(              \
-         s, [](const auto& a, [[maybe_unused]] const auto& b, [[maybe_unused]] const auto& c,   \
-               [[maybe_unused]] const auto& d) JAXRNN_LAMBDA { return __VA_ARGS__; });          \
+#define BUNDLES(name, forms, widest, ...)                                                     \
+  {name "." forms, "v" forms, false, [](const Sweep& s) {                                     \
+     map_lines<T, sizeof(forms) - 1, scalars(forms), sizeof(T) == 4 ? widest : 1>(            \
+         s, [](const auto& a, [[maybe_unused]] const auto& b, [[maybe_unused]] const auto& c, \
+               [[maybe_unused]] const auto& d) JAXRNN_LAMBDA { return __VA_ARGS__; });        \
    }}
 
 // An expression in the vectors a, b and c.
-#define VECTORS(name, forms, widest, ...)                                                       \
-  BUNDLES(name, forms, widest, std::decay_t<decltype(a)>::of([&, &x = a, &y = b, &z = c](int n) \
-                                                                 JAXRNN_LAMBDA {                \
-    [[maybe_unused]] const Vec<T> a = x[n], b = y[n], c = z[n];                                 \
-    return L::v(__VA_ARGS__);                                                                   \
-  }))
+#define VECTORS(name, forms, widest, ...)                                                  \
+  BUNDLES(name, forms, widest,                                                             \
+          std::decay_t<decltype(a)>::of([&, &x = a, &y = b, &z = c](int n) JAXRNN_LAMBDA { \
+            [[maybe_unused]] const Vec<T> a = x[n], b = y[n], c = z[n];                    \
+            return L::v(__VA_ARGS__);                                                      \
+          }))
 
 // A function of the standard library, called for each lane.
 #define UNARY(name, function) \
@@ -86,11 +86,11 @@ constexpr unsigned scalars(std::string_view forms) {
 #define JOIN(...) [](Vec<T> a, Vec<T> b) JAXRNN_LAMBDA { return L::v(__VA_ARGS__); }
 #define SCAN(name, ...) \
   {name, "aa", false, [](const Sweep& s) { scan_lines<T>(s, JOIN(__VA_ARGS__)); }}
-#define REDUCTIONS(name, neutral, ...)                                                       \
-  {name "_inner.v", "sv", false,                                                             \
-   [](const Sweep& s) { reduce_lines<T, 1>(s, L::v(neutral), JOIN(__VA_ARGS__)); }},         \
-      {name "_outer.v", "vv", true,                                                          \
-       [](const Sweep& s) { fold_lines<T, 1, 0, 2>(s, JOIN(__VA_ARGS__)); }},                \
+#define REDUCTIONS(name, neutral, ...)                                               \
+  {name "_inner.v", "sv", false,                                                     \
+   [](const Sweep& s) { reduce_lines<T, 1>(s, L::v(neutral), JOIN(__VA_ARGS__)); }}, \
+      {name "_outer.v", "vv", true,                                                  \
+       [](const Sweep& s) { fold_lines<T, 1, 0, 2>(s, JOIN(__VA_ARGS__)); }},        \
       SCAN("cum" name ".a", __VA_ARGS__)
 
 }  // namespace
@@ -122,7 +122,10 @@ Operations operations() {
       BUNDLES("sigmoid_slope", "v", 2, a - a * a),
       VECTORS("neg", "v", 2, -a),
       VECTORS("abs", "v", 2, L::abs(a)),
-      VECTORS("sign", "v", 1, a > 0 ? splat<T>(1) : a < 0 ? splat<T>(-1) : a),
+      VECTORS("sign", "v", 1,
+              a > 0   ? splat<T>(1)
+              : a < 0 ? splat<T>(-1)
+                      : a),
       VECTORS("max", "vv", 2, L::max(a, b)),
       VECTORS("min", "vv", 2, L::min(a, b)),
       VECTORS("eq", "vv", 2, a == b),

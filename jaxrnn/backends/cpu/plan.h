@@ -52,7 +52,8 @@ struct Costs {
           if (ins.kind == Kind::kSum) {
             add_product(program.gradients[ins.index], ins.shape[1], hoisted);
           } else if (ins.kind == Kind::kProduct) {
-            add_product(program.matrices[ins.index], ins.shape[1], section == kStep ? recurrent : hoisted);
+            add_product(program.matrices[ins.index], ins.shape[1],
+                        section == kStep ? recurrent : hoisted);
           } else {
             other += kOperationCost * ins.shape[0] * ins.shape[1] * std::ceil(ins.shape[2] / lanes);
           }
@@ -72,8 +73,12 @@ class Plan {
   Index block_rows;  // rows that go through time together
   Index chunk_rows;  // steps of rows whose input products, or weight gradients, are done together
   Index tile_rows;   // the most rows that a run of instructions works on at a time
+  bool packs;        // otherwise, no product has more than kMostUnpackedRows rows
 
-  Plan(const Problem& p, const Threads& threads) : batch_(p.batch), directions_(p.directions.size()) {
+  static constexpr Index kMostUnpackedRows = 8;
+
+  Plan(const Problem& p, const Threads& threads)
+      : batch_(p.batch), directions_(p.directions.size()) {
     Index steps = 0, longest = 0;
     std::vector<Sequence> sorted(p.members * p.batch);
     for (Index row = 0; row < p.members * p.batch; ++row) {
@@ -82,6 +87,8 @@ class Plan {
       sorted[row] = {row, count};
       steps += count, longest = std::max(longest, count);
     }
+    const auto must_pack = [&](const Direction& d) { return needs_packing(p, d.program); };
+    packs = std::any_of(p.directions.begin(), p.directions.end(), must_pack);
     const Costs costs(p.directions[0].program);
     divide(p, costs, threads, steps, longest);
 
@@ -107,7 +114,8 @@ class Plan {
       return Index(std::clamp<double>(room / (costs.row_bytes[space] + 1), 1, most));
     };
     block_rows = ceil_div(rows, ceil_div(rows, fitting(kBlock, kMostBlockRows)));
-    chunk_rows = std::max(block_rows, std::min(block_rows * longest, fitting(kChunk, kMostChunkRows)));
+    chunk_rows =
+        std::max(block_rows, std::min(block_rows * longest, fitting(kChunk, kMostChunkRows)));
     tile_rows = fitting(kTile, std::min(chunk_rows, kMostTileRows));
     workers = std::min<Index>(workers, tasks() * slices);
   }
@@ -136,13 +144,31 @@ class Plan {
 
   // Costs, in vector multiply-adds, two of which take a cycle.
   static constexpr double kMeetCost = 700;  // slices meeting once
-  static constexpr double kLineCost = 16;    // a cache line passing between them
-  static constexpr double kPackCost = 16;    // packing a vector of weights, or summing its gradient
+  static constexpr double kLineCost = 16;   // a cache line passing between them
+  static constexpr double kPackCost = 16;   // packing a vector of weights, or summing its gradient
+  static constexpr double kFetchCost = 10;  // reading a vector of weights where it lies
   static constexpr double kNearBytes = 400e3;           // weights that stay in a core's own cache
   static constexpr double kNearRows = 2, kFarRows = 5;  // fewer rows than this wait for the weights
 
-  void divide(const Problem& p, const Costs& c, const Threads& threads, Index steps, Index longest) {
-    const double total = (c.recurrent + c.hoisted + c.other) * steps * directions_;
+  // Lengths play no part here, so that they cannot change a result's bits.
+  static bool needs_packing(const Problem& p, const Program& program) {
+    if (p.batch * p.time > kMostUnpackedRows) return true;
+    std::vector<Index> rows(program.matrices.size());
+    for (const Instruction& ins : program.instructions) {
+      if (ins.kind != Kind::kProduct) continue;
+      const Matrix& m = program.matrices[ins.index];
+      rows[ins.index] += ins.shape[1] * p.batch * p.time;
+      const bool slow_to_read = m.column_stride != 1 || (is_half(m.type) && p.time > 1);
+      if (slow_to_read || rows[ins.index] > kMostUnpackedRows) return true;
+    }
+    return false;
+  }
+
+  void divide(const Problem& p, const Costs& c, const Threads& threads, Index steps,
+              Index longest) {
+    const double fetching = (packs ? kPackCost : kFetchCost) * c.weights;
+    const double total =
+        ((c.recurrent + c.hoisted + c.other) * steps + fetching * p.members) * directions_;
     workers = threads.slices ? threads.available
                              : std::clamp<double>(total / kWakeCost, 1, threads.available);
     const int each = std::max<Index>(1, workers / (p.members * directions_));
@@ -161,8 +187,7 @@ class Plan {
           cut == 1 ? 0 : (kMeetCost + 50 * cut) * c.meetings + kLineCost * rows * c.exchanged;
       const double step = (std::max<double>(rows, floor) * c.recurrent + rows * c.hoisted) * part +
                           ceil_div(rows, cut) * c.other;
-      const double cost =
-          (step + exchange) * longest + kPackCost * c.weights * part * (1 + 0.25 * (count - 1));
+      const double cost = (step + exchange) * longest + fetching * part * (1 + 0.25 * (count - 1));
       if (cut == 1 || cost < least) least = cost, slices = cut, groups = count;
     }
   }

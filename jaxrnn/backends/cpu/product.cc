@@ -37,12 +37,12 @@ JAXRNN_INLINE void put(const Right<T>& to, Index p, Index begin, Index end, Term
 
 // A few rows at a time: both sides then move whole cache lines.
 template <class T>
-void pack_rows(const T* matrix, Index stride, Index columns, const Right<T>& to) {
+void pack_rows(Stored<T> matrix, Index stride, Index columns, const Right<T>& to) {
   constexpr Index kBand = 16;
   for (Index band = 0; band < to.terms; band += kBand) {
     for_vectors<T>(columns, [&](Index at, auto n) JAXRNN_LAMBDA {
       put(to, at / kLanes<T>, band, std::min(to.terms, band + kBand),
-          [=](Index k) JAXRNN_LAMBDA { return load(matrix + k * stride + at, n); });
+          [=](Index k) JAXRNN_LAMBDA { return matrix.get(k * stride + at, n); });
     });
   }
 }
@@ -101,13 +101,11 @@ template <bool kPairs, class T>
 void run(Left<T> a, Index rows, const Right<T>& b, Rows<T> c, Rows<T> base) {
   const Cut down(rows, kMostRows), across(b.panels, most_panels(down.size));
   const Index depth = kPairs ? ceil_div(b.terms, 2) : b.terms;
-  const Index piece =
-      down.pieces == 1 || depth <= kMostDepth ? depth : Cut(depth, kMostDepth).size;
+  const Index piece = down.pieces == 1 || depth <= kMostDepth ? depth : Cut(depth, kMostDepth).size;
   const bool small = depth * b.panels * kVectorBytes <= kFirstCache;
 
   for (Index k = 0; k < depth; k += piece, base = c) {
-    const auto block = [&](Index r, Index height, Index bands, Index p, Index width,
-                           Index strips) {
+    const auto block = [&](Index r, Index height, Index bands, Index p, Index width, Index strips) {
       if (bands == 0) return;
       const T* panels = b.data + k * b.step;
       tile_of<T, kPairs>(height, width)(
@@ -124,6 +122,71 @@ void run(Left<T> a, Index rows, const Right<T>& b, Rows<T> c, Rows<T> base) {
       block(down.large * down.size, down.size - 1, down.pieces - down.large, p, width, strips);
       strip += strips, p += strips * width;
     }
+  }
+}
+
+// Adds kTerms terms from `first` on to one row of sums. That many rows of b are read side by side.
+template <int kTerms, class T, class Read>
+JAXRNN_INLINE void add_band(const T* a, const Source<T>& b, Index first, T* sums, Read read) {
+  const Index stride = b.term_stride;
+  Vec<T> factors[kTerms];
+#pragma GCC unroll 8
+  for (int k = 0; k < kTerms; ++k) factors[k] = splat(a[first + k]);
+  for_vectors<T>(b.columns, [&](Index at, auto n) JAXRNN_LAMBDA {
+    Vec<T> sum = load(sums + at);
+#pragma GCC unroll 8
+    for (int k = 0; k < kTerms; ++k) sum += factors[k] * read((first + k) * stride + at, n);
+    store(sums + at, sum);
+  });
+}
+
+// sums = a b, where read(offset, count) gives a vector of b.
+template <int kBand, class T, class Read>
+__attribute__((noinline)) void sum_bands(Rows<T> a, Index rows, const Source<T> b, Rows<T> sums,
+                                         Read read) {
+  for (Index r = 0; r < rows; ++r) clear(sums[r], round_up(b.columns, kLanes<T>));
+  Index k = 0;
+  for (; k + kBand <= b.terms; k += kBand) {
+    for (Index r = 0; r < rows; ++r) add_band<kBand>(a[r], b, k, sums[r], read);
+  }
+  for (; k < b.terms; ++k) {
+    for (Index r = 0; r < rows; ++r) add_band<1>(a[r], b, k, sums[r], read);
+  }
+}
+
+template <class T>
+bool all_finite(Rows<T> values, Index rows, Index columns) {
+  Vec<T> zeros{};
+  for (Index r = 0; r < rows; ++r) {
+    for (Index at = 0; at < columns; at += kLanes<T>) zeros += load(values[r] + at) * 0;
+  }
+  return fold_lanes<T>(zeros, [](Vec<T> a, Vec<T> b) { return a + b; })[0] == 0;
+}
+
+// The common ways to read b each have a loop of their own.
+template <class T>
+void sum_in_place(Rows<T> a, Index rows, const Source<T>& b, Rows<T> sums) {
+  const T* full = static_cast<const T*>(b.values.data);
+  if (b.values.storage == Storage::kFull && b.rounding == Storage::kFull) {
+    return sum_bands<8>(a, rows, b, sums,
+                        [=](Index at, auto n) JAXRNN_LAMBDA { return load(full + at, n); });
+  }
+  if constexpr (std::is_same_v<T, float>) {
+    if (b.values.storage == Storage::kBFloat16) {
+      return sum_bands<8>(a, rows, b, sums, [data = b.values.data](Index at, auto n) JAXRNN_LAMBDA {
+        return Stored<T>{data, Storage::kBFloat16}.get(at, n);
+      });
+    }
+    if (b.rounding == Storage::kBFloat16) {
+      sum_bands<8>(a, rows, b, sums, [=](Index at, auto n) JAXRNN_LAMBDA {
+        return round_moderate_to_bfloat16(load(full + at, n));
+      });
+      if (all_finite(sums, rows, b.columns)) return;
+    }
+    sum_bands<4>(a, rows, b, sums, [=](Index at, auto n) JAXRNN_LAMBDA {
+      const Vec<T> value = b.values.get(at, n);
+      return b.values.storage == Storage::kFull ? round_to<T>(b.rounding, value) : value;
+    });
   }
 }
 
@@ -144,10 +207,9 @@ Right<T> Multiplier<T>::reserve(Arena& arena, Storage storage, Index terms, Inde
 }
 
 template <class T>
-void Multiplier<T>::pack(const T* matrix, Index term_stride, Index column_stride, Index columns,
-                         const Right<T>& to) {
-  if (column_stride == 1) return pack_rows(matrix, term_stride, columns, to);
-  pack_columns(matrix, column_stride, columns, to);
+void Multiplier<T>::pack(const Source<T>& m, const Right<T>& to) {
+  if (m.column_stride == 1) return pack_rows(m.values, m.term_stride, m.columns, to);
+  pack_columns(static_cast<const T*>(m.values.data), m.column_stride, m.columns, to);
 }
 
 template <class T>
@@ -155,7 +217,7 @@ Right<T> Multiplier<T>::borrow(Storage storage, Rows<T> rows, Index terms, Index
   const Index panels = ceil_div(columns, kLanes<T>);
   if (!pairs<T>(storage)) return {rows.data, terms, panels, kLanes<T>, rows.stride};
   const Right<T> to{right_.data, terms, panels, right_.panel, right_.step, storage};
-  pack_rows(rows.data, rows.stride, columns, to);
+  pack_rows(Stored<T>{rows.data}, rows.stride, columns, to);
   return to;
 }
 
@@ -167,6 +229,17 @@ void Multiplier<T>::multiply(Left<T> a, Index rows, const Right<T>& b, Rows<T> c
     if (pairs<T>(b.storage)) return run<true>(paired(a, rows, b.terms, left_), rows, b, c, base);
   }
   run<false>(a, rows, b, c, base);
+}
+
+template <class T>
+void Multiplier<T>::multiply_in_place(Rows<T> a, Index rows, const Source<T>& b, Rows<T> c,
+                                      Rows<T> base, Rows<T> sums) {
+  const Index width = round_up(b.columns, kLanes<T>);
+  sum_in_place(a, rows, b, sums);
+  for (Index r = 0; r < rows; ++r) {
+    if (base.data) add(base[r], width, sums[r]);
+    copy(sums[r], width, c[r]);
+  }
 }
 
 template class Multiplier<float>;

@@ -1,4 +1,5 @@
-// Matrix products: weights packed once per call, and tiles ordered for the caches.
+// Matrix products: weights packed once per call, and tiles ordered for the caches. Weights that a
+// call uses only a few times are read where they lie, since packing would cost more than it saves.
 #pragma once
 
 #include "halves.h"
@@ -28,6 +29,14 @@ struct Right {
   Storage storage = Storage::kFull;  // to which a packed operand is rounded
 };
 
+// Some columns of a matrix in its buffer. One of its strides is 1; in half precision, the columns'.
+template <class T>
+struct Source {
+  Stored<T> values;
+  Index terms, columns, term_stride, column_stride;
+  Storage rounding;  // to which the values are rounded as they are read
+};
+
 // The products of one slice of work.
 template <class T>
 class Multiplier {
@@ -39,9 +48,7 @@ class Multiplier {
 
   static Right<T> reserve(Arena& arena, Storage storage, Index terms, Index columns);
 
-  // Packs `columns` columns of a matrix, one of whose strides is 1.
-  static void pack(const T* matrix, Index term_stride, Index column_stride, Index columns,
-                   const Right<T>& to);
+  static void pack(const Source<T>& matrix, const Right<T>& to);
 
   // The first `terms` rows of a register as a right operand: in place, unless they must be paired.
   Right<T> borrow(Storage storage, Rows<T> rows, Index terms, Index columns) const;
@@ -49,6 +56,11 @@ class Multiplier {
   // c = base + a b for `rows` rows. A base with stride 0 is one row for all; a null one is zero.
   // Each row of c is written in whole vectors.
   void multiply(Left<T> a, Index rows, const Right<T>& b, Rows<T> c, Rows<T> base = {}) const;
+
+  // The same for a matrix that is not packed, and whose column stride is 1. `sums` is scratch of
+  // the shape of c. Terms are added in the same order, so the result has the same bits.
+  static void multiply_in_place(Rows<T> a, Index rows, const Source<T>& b, Rows<T> c, Rows<T> base,
+                                Rows<T> sums);
 
  private:
   T* left_ = nullptr;

@@ -25,6 +25,8 @@ enum Type { kFloat32, kFloat64, kBFloat16, kFloat16, kInt32, kInt64, kBool, kTyp
 
 constexpr Index kTypeBytes[kTypes] = {4, 8, 2, 2, 4, 8, 1};
 
+constexpr bool is_half(Type type) { return type == kBFloat16 || type == kFloat16; }
+
 struct BufferType {
   Extent extent;
   Type type;

@@ -133,7 +133,8 @@ template <class T, int kInputs, unsigned kScalars, int kCount = 4, class Join>
 JAXRNN_INLINE void fold_lines(const Sweep& s, Join join, Index at = 0) {
   using V = Bundle<T, kCount>;
   T* to = reinterpret_cast<T*>(s.data[0]);
-  for (; kCount == 1 ? at < s.width : at + kCount * kLanes<T> <= s.width; at += kCount * kLanes<T>) {
+  for (; kCount == 1 ? at < s.width : at + kCount * kLanes<T> <= s.width;
+       at += kCount * kLanes<T>) {
     Lines<T, kInputs, kScalars> in(s);
     V total = in.template apply<kCount>(Terms<kInputs>{}, at);
     for (Index left = s.count - 1; left > 0; --left) {

@@ -8,7 +8,9 @@
 namespace jaxrnn {
 
 constexpr Storage storage_of(Type type) {
-  return type == kBFloat16 ? Storage::kBFloat16 : type == kFloat16 ? Storage::kFloat16 : Storage::kFull;
+  return type == kBFloat16  ? Storage::kBFloat16
+         : type == kFloat16 ? Storage::kFloat16
+                            : Storage::kFull;
 }
 
 template <class From, class To, class Convert>
@@ -25,11 +27,14 @@ template <class T>
 void load_converted(Type type, char* from, Index count, T* to) {
   const auto same = [](auto value) { return value; };
   switch (type) {
-    case kFloat32: return convert_each<float, T>(from, count, to, same);
-    case kInt32: return convert_each<std::int32_t, Int<T>>(from, count, to, same);
+    case kFloat32:
+      return convert_each<float, T>(from, count, to, same);
+    case kInt32:
+      return convert_each<std::int32_t, Int<T>>(from, count, to, same);
     case kBool:
       return convert_each<std::uint8_t, Int<T>>(from, count, to, [](int v) { return -(v != 0); });
-    default: return Stored<T>{from, storage_of(type)}.read(0, count, to);
+    default:
+      return Stored<T>{from, storage_of(type)}.read(0, count, to);
   }
 }
 
@@ -37,11 +42,14 @@ template <class T>
 void store_converted(Type type, const T* from, Index count, char* to) {
   const auto same = [](auto value) { return value; };
   switch (type) {
-    case kFloat32: return convert_each<T, float>(from, count, to, same);
-    case kInt32: return convert_each<Int<T>, std::int32_t>(from, count, to, same);
+    case kFloat32:
+      return convert_each<T, float>(from, count, to, same);
+    case kInt32:
+      return convert_each<Int<T>, std::int32_t>(from, count, to, same);
     case kBool:
       return convert_each<Int<T>, std::uint8_t>(from, count, to, [](Int<T> v) { return v != 0; });
-    default: return Stored<T>{to, storage_of(type)}.write(0, count, from);
+    default:
+      return Stored<T>{to, storage_of(type)}.write(0, count, from);
   }
 }
 

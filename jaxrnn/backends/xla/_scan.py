@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
 from jaxrnn.backends._loop import Backend, Loop, Outcome
@@ -86,9 +87,7 @@ def _as_written(body: Body, loop: Loop, unroll: int) -> Outcome:
     """Scans the jaxpr itself, when there is nothing to gain from its graph or no graph."""
 
     def advance(carry: list[Array], xs: PyTree, real: Array | None) -> tuple[Any, Any]:
-        results = jax.core.eval_jaxpr(
-            body.jaxpr.jaxpr,
-            body.jaxpr.consts,
+        results = jaxpr_as_fun(body.jaxpr)(
             *jax.tree.leaves(loop.consts),
             *(clear_idle_nans(real, leaf) for leaf in carry),
             *fill_padding(real, jax.tree.leaves(xs), loop.padding),

@@ -10,6 +10,7 @@ from jaxtyping import Array, PyTree
 from jaxrnn.backends._derivatives import graft
 from jaxrnn.backends._loop import Loop
 from jaxrnn.backends._padding import both, where
+from jaxrnn.backends.xla._bfloat16 import scan_for
 
 # (carry, xs, real) -> (carry, outputs), at one step
 Advance = Callable[[list[Array], PyTree, Array | None], tuple[Sequence[Array], PyTree]]
@@ -57,5 +58,7 @@ def walk(advance: Advance, loop: Loop, unroll: int = 1) -> tuple[list[Array], Py
         (_, carry), outputs = body(start, jax.tree.map(lambda v: v[0], scanned))
         return carry, jax.tree.map(lambda v: jnp.asarray(v)[None], outputs)
     length, unroll = (None, 1) if jax.export.is_symbolic_dim(time) else (time, unroll)
-    (_, carry), outputs = jax.lax.scan(body, start, scanned, length, loop.reverse, unroll)
+    (_, carry), outputs = scan_for(loop.body)(
+        body, start, scanned, length=length, reverse=loop.reverse, unroll=unroll
+    )
     return carry, outputs
