@@ -12,28 +12,17 @@ import vowels
 from jaxtyping import Array, Float
 from tqdm import tqdm
 
-from jaxrnn import linen, sequence
+from jaxrnn import explain, linen, sequence
 
 
 class SpeakerModel(nn.Module):
     """Scores the speakers from the mean of the LSTM's outputs over an utterance."""
 
-    implementation: str | None = None
-
     @nn.compact
     def __call__(self, batch: vowels.Utterances) -> Float[Array, "batch speakers"]:
-        lstm = linen.LSTM(64, num_layers=2, bidirectional=True, implementation=self.implementation)
+        lstm = linen.LSTM(64, num_layers=2, bidirectional=True)
         _, ys = lstm(batch.frames, seq_lengths=batch.lengths)
         return nn.Dense(vowels.SPEAKERS)(sequence.pool(ys, "mean", seq_lengths=batch.lengths))
-
-
-def implementation_used(params: Any, batch: vowels.Utterances) -> str:
-    """Names what ``implementation=None`` chose: the CPU kernel runs whenever it takes the call."""
-    try:
-        jax.eval_shape(SpeakerModel("cpu").apply, params, batch)
-    except ValueError:
-        return "xla"
-    return "cpu" if jax.default_backend() == "cpu" else "xla"
 
 
 def main(steps: int, seed: int) -> None:
@@ -60,7 +49,7 @@ def main(steps: int, seed: int) -> None:
 
     guesses = np.argmax(np.asarray(jax.jit(model.apply)(params, test)), -1)
     print(f"test accuracy: {np.mean(guesses == test.speakers):.1%}")
-    print(f"implementation: {implementation_used(params, test)}")
+    print(f"implementation: {explain(model.apply, params, test)[0].implementation}")
 
 
 if __name__ == "__main__":

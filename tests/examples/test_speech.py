@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from jaxrnn.backends.cpu import CpuKernel
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -25,6 +27,13 @@ def test_speaker_id_learns(run):
     found = re.fullmatch(r"test accuracy: (\d+\.\d)%\nimplementation: (cpu|xla)\n", printed)
     assert found, printed
     assert float(found[1]) > 90
+
+
+def test_a_users_cell_learns_as_it_does_in_a_plain_scan(run):
+    printed = run("own_cell.py", 100)
+    ours, plain = map(float, re.findall(r"test accuracy (\d+\.\d)%", printed))
+    assert ours > 85 and abs(ours - plain) < 1
+    assert ("Runs on: cpu" in printed) == (CpuKernel().unavailable() is None)
 
 
 def test_streamed_speech_matches_whole_utterances(run):
