@@ -1,5 +1,6 @@
 """Modules for ``flax.nnx``. A recurrent one's parameters are its :class:`jaxrnn.Stack`'s tree."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 from flax import nnx
@@ -11,6 +12,7 @@ from jaxrnn._flax._shell import Shell
 from jaxrnn._flax._windows import Filter, Window
 from jaxrnn.cells import GRUCell, LSTMCell, SimpleCell
 from jaxrnn.recurrence import Stack
+from jaxrnn.recurrence._learned_start import LEARNED
 
 __all__ = ["GRU", "LSTM", "RNN", "ContextProjection", "RowConv", "SimpleRNN"]
 
@@ -47,7 +49,8 @@ class RNN(Recurrent):
         cls, in_features: Any, net: Stack, params: PyTree = None, *, rngs: nnx.Rngs, **options: Any
     ) -> Self:
         """Returns the module that computes what ``net`` does, with ``params`` if they are given."""
-        options = options_of(net) | options
+        learned = isinstance(params, Mapping) and LEARNED in params
+        options = options_of(net) | {"learn_initial_carry": learned} | options
         module = cls(in_features, net.cell, rngs=rngs, **options)
         if params is not None:
             module._assign(params)

@@ -9,12 +9,13 @@ from jaxtyping import PyTree
 
 from jaxrnn._flax import _linen_cells
 from jaxrnn._flax._options import make_shell, option_fields
-from jaxrnn._flax._shell import LEARNED, Carry, Shell
+from jaxrnn._flax._shell import Carry, Shell
 from jaxrnn._flax._wrapped import Wrapped, as_features, assemble, is_wrapped, walk_layers
 from jaxrnn.cells._fields import batch_tuple
 from jaxrnn.recurrence import Stack
 from jaxrnn.recurrence._contract import as_in_features
-from jaxrnn.recurrence._stack import Flags
+from jaxrnn.recurrence._learned_start import LEARNED
+from jaxrnn.recurrence._stack import PerStep
 
 _Options = option_fields(Stack, Shell)
 
@@ -53,9 +54,9 @@ class Recurrent(nn.Module, _Options, kw_only=True):
         self,
         xs: Any,
         *,
-        seq_lengths: Flags = None,
-        mask: Flags = None,
-        resets: Flags = None,
+        seq_lengths: PerStep = None,
+        mask: PerStep = None,
+        resets: PerStep = None,
         initial_carry: PyTree = None,
         reset_carry: PyTree = None,
         context: PyTree = None,
@@ -85,8 +86,8 @@ class Recurrent(nn.Module, _Options, kw_only=True):
         carry: Carry,
         x: PyTree,
         *,
-        mask: Flags = None,
-        resets: Flags = None,
+        mask: PerStep = None,
+        resets: PerStep = None,
         reset_carry: PyTree = None,
         context: PyTree = None,
         deterministic: bool | None = None,

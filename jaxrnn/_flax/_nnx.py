@@ -15,13 +15,14 @@ from jaxtyping import PyTree
 
 from jaxrnn._flax import _nnx_cells
 from jaxrnn._flax._options import make_shell
-from jaxrnn._flax._shell import LEARNED, Carry, Shell
+from jaxrnn._flax._shell import Carry, Shell
 from jaxrnn._flax._wrapped import Shapes, Wrapped, as_features, assemble, is_wrapped
 from jaxrnn.cells._carry import show_shapes
 from jaxrnn.cells._fields import batch_tuple
 from jaxrnn.cells._precision import cast_floats
 from jaxrnn.recurrence import Stack
-from jaxrnn.recurrence._stack import Flags
+from jaxrnn.recurrence._learned_start import LEARNED, with_learned
+from jaxrnn.recurrence._stack import PerStep
 
 Keys = nnx.Rngs | nnx.RngStream | jax.Array | None
 
@@ -100,9 +101,9 @@ class Recurrent(nnx.Module):
         self,
         xs: Any,
         *,
-        seq_lengths: Flags = None,
-        mask: Flags = None,
-        resets: Flags = None,
+        seq_lengths: PerStep = None,
+        mask: PerStep = None,
+        resets: PerStep = None,
         initial_carry: PyTree = None,
         reset_carry: PyTree = None,
         context: PyTree = None,
@@ -132,8 +133,8 @@ class Recurrent(nnx.Module):
         carry: Carry,
         x: PyTree,
         *,
-        mask: Flags = None,
-        resets: Flags = None,
+        mask: PerStep = None,
+        resets: PerStep = None,
         reset_carry: PyTree = None,
         context: PyTree = None,
         deterministic: bool | None = None,
@@ -233,7 +234,11 @@ class Recurrent(nnx.Module):
 
     def _assign(self, params: PyTree) -> None:
         """Loads a stack's tree, after checking it against the one that the module has."""
-        wanted, got = show_shapes(_values(self._layers())), show_shapes(unfreeze(params))
+        params, learned = unfreeze(params), None
+        if self._shell.learn_initial_carry and isinstance(params, Mapping) and LEARNED in params:
+            params = dict(params)
+            learned = with_learned(_values(vars(self)[LEARNED]), params.pop(LEARNED))
+        wanted, got = show_shapes(_values(self._layers())), show_shapes(params)
         if got != wanted:
             raise ValueError(
                 f"params must be built like {wanted} for in_features={self.in_features}, got {got}."
@@ -241,9 +246,11 @@ class Recurrent(nnx.Module):
         jax.tree.map(
             lambda variable, value: variable.set_value(jax.tree.map(jnp.asarray, value)),
             self._layers(),
-            unfreeze(params),
+            params,
             is_leaf=_is_variable,
         )
+        if learned is not None:
+            vars(self)[LEARNED].set_value(learned)
 
 
 def check_rngs(rngs: Any) -> nnx.Rngs:

@@ -11,17 +11,16 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from jaxrnn._flax._types import Types
 from jaxrnn.cells import Cell
-from jaxrnn.cells._carry import show_shapes
 from jaxrnn.cells._dense import DenseCell
 from jaxrnn.cells._fields import batch_tuple
 from jaxrnn.cells._precision import carry_dtype, cast_floats
 from jaxrnn.recurrence import Stack
 from jaxrnn.recurrence._arguments import Settings, leading_shape, read_call
+from jaxrnn.recurrence._learned_start import is_learnable, with_learned
 from jaxrnn.recurrence._stack_init import layer_inputs
 from jaxrnn.sequence import Ragged
 
 Carry = tuple[PyTree, ...]
-LEARNED = "initial_carry"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,25 +130,13 @@ class Shell(Types):
 
     def learnable(self, start: Carry) -> Carry:
         """Returns one row's carry as a parameter: ``None`` stands for what has no gradient."""
-        start = jax.tree.map(lambda v: v if _is_learnable(v) else None, start)
+        start = jax.tree.map(lambda v: v if is_learnable(v) else None, start)
         return cast_floats(start, self.param_dtype)
 
     def initial_carry(self, start: Carry, learned: Carry | None, batch_shape: Any) -> Carry:
         """Returns the cells' own ``start`` with the learned values in it, as calls return it."""
         if learned is not None:
-            rank = len(batch_tuple(batch_shape))
-            leaves, structure = jax.tree.flatten(start)
-            wanted = [jnp.shape(v)[rank:] for v in leaves if _is_learnable(v)]
-            values = jax.tree.leaves(learned)
-            if [jnp.shape(v) for v in values] != wanted:
-                raise ValueError(
-                    f"params[{LEARNED!r}] must hold arrays of shapes {wanted}, without batch "
-                    f"axes, got {show_shapes(learned)}."
-                )
-            start = structure.unflatten(
-                jnp.broadcast_to(values.pop(0), jnp.shape(v)) if _is_learnable(v) else v
-                for v in leaves
-            )
+            start = with_learned(start, learned, len(batch_tuple(batch_shape)))
         types = [
             jax.ShapeDtypeStruct((), t) for t in (self.dtype, self.param_dtype) if t is not None
         ]
@@ -179,7 +166,3 @@ class Shell(Types):
         return self.stack.step(
             params, start if carry is None else carry, self.cast_input(x), **keywords
         )
-
-
-def _is_learnable(leaf: Any) -> bool:
-    return jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)

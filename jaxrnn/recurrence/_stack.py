@@ -24,6 +24,7 @@ from jaxrnn.recurrence._arguments import (
 )
 from jaxrnn.recurrence._contract import features_of
 from jaxrnn.recurrence._directions import Direction, run_layer
+from jaxrnn.recurrence._learned_start import LEARNED, with_learned
 from jaxrnn.recurrence._merge import MERGES, merge_directions
 from jaxrnn.recurrence._regularisers import Regularisers, check_rate, layer_keys
 from jaxrnn.recurrence._stack_init import check_readable, init_cell, layer_inputs
@@ -39,7 +40,9 @@ class Stack:
 
     The parameters are ``{"layer_0": {"forward": ..., "backward": ...}, "layer_1": ...}``, with
     ``"backward"`` only when bidirectional. The carry is a tuple of the cells' carries, indexed
-    ``layer * directions + direction``.
+    ``layer * directions + direction``. The parameters may also hold a learned start under
+    ``"initial_carry"``, built like ``initial_carry(())``. It stands in for a call's
+    ``initial_carry`` and for its ``reset_carry``, whenever that one is not given.
 
     Args:
         cell: The cell of every layer.
@@ -228,6 +231,7 @@ def _check_tree(net: Stack, params: Any) -> None:
     got: Any = type(params).__name__
     if isinstance(params, Mapping):
         got = {k: sorted(v) if isinstance(v, Mapping) else "..." for k, v in params.items()}
+        got.pop(LEARNED, None)
     if got != wanted:
         hint = " Pass variables['params']." if "params" in got else ""
         raise ValueError(
@@ -260,6 +264,12 @@ def _apply(
     context: PyTree,
     key: PRNGKeyArray | None,
 ) -> tuple[tuple[PyTree, ...], PyTree]:
+    _check_tree(net, params)
+    if LEARNED in params:
+        start = with_learned(net.initial_carry(()), params[LEARNED])
+        initial_carry, reset_carry = (
+            start if given is None else given for given in (initial_carry, reset_carry)
+        )
     initial = _split_carry(net, "carry" if settings.stepping else "initial_carry", initial_carry)
     layers = _deal_out(net, params, initial, _split_carry(net, "reset_carry", reset_carry))
     call = (net._regularisers, xs, flags, settings, context, key)
@@ -275,7 +285,6 @@ def _deal_out(
     net: Stack, params: Mapping[str, Any], initial: list[PyTree], reset: list[PyTree]
 ) -> list[list[Direction]]:
     """Deals the parameters and carries out to each layer's directions."""
-    _check_tree(net, params)
 
     def one(index: int, side: int, name: str) -> Direction:
         own, label = params[f"layer_{index}"][name], f"params['layer_{index}'][{name!r}]"
