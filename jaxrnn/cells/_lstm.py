@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -18,6 +19,9 @@ class LSTMCarry(NamedTuple):
 
     c: Float[Array, "*batch features"]
     h: Float[Array, "*batch out_features"]
+
+
+jax.export.register_namedtuple_serialization(LSTMCarry, serialized_name="jaxrnn.LSTMCarry")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
