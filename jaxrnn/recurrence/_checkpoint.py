@@ -12,8 +12,30 @@ from jaxrnn.backends.xla._walk import read_in_place
 
 def checkpointed(backend: Backend, loop: Loop, every: int) -> Outcome:
     """Runs ``backend`` on chunks of ``every`` steps, each under :func:`jax.checkpoint`."""
+    if jax.export.is_symbolic_dim(loop.time):
+        return _for_any_length(backend, loop, int(every))
     size = min(int(every), loop.time)
-    chunks, rest = divmod(loop.time, size)
+    return _in_chunks(backend, loop, size, *divmod(loop.time, size))
+
+
+def _for_any_length(backend: Backend, loop: Loop, size: int) -> Outcome:
+    """Fills the last chunk with skipped steps, since a symbolic length leaves an unknown rest."""
+
+    def with_steps(tree: Any, count: int) -> Any:
+        steps = jnp.minimum(jnp.arange(count), loop.time - 1)
+        return jax.tree.map(lambda v: v.take(steps, loop.time_axis_of(v), mode="clip"), tree)
+
+    chunks = (loop.time + size - 1) // size
+    xs, mask = with_steps((loop.xs, loop.mask), chunks * size)
+    lengths = loop.lengths
+    if lengths is None:
+        lengths = jnp.full(loop.body.batch, loop.time, jnp.int32)
+    longer = loop.replace(xs=xs, mask=mask, lengths=lengths, time=chunks * size)
+    carry, ys = _in_chunks(backend, longer, size, chunks, 0)
+    return Outcome(carry, with_steps(ys, loop.time))
+
+
+def _in_chunks(backend: Backend, loop: Loop, size: int, chunks: int, rest: int) -> Outcome:
     inputs, axis_of = (loop.xs, loop.mask), loop.time_axis_of
 
     def span(begin: int, count: int, size: int, carry: list[Array]) -> tuple[Any, list[Array]]:
