@@ -28,6 +28,10 @@ class Parallel(Backend):
             return f"{name} overrides the step, which may then not be a * h + b"
         if cell.uses_context or cell.uses_key:
             return f"{name} asks for a context or a key, which are given one step at a time"
+        if jax.export.is_symbolic_dim(loops[0].time):
+            return (
+                f"its number of rounds depends on the length, which is symbolic ({loops[0].time})"
+            )
         return None
 
     def run(self, loops: Sequence[Loop]) -> list[Outcome]:

@@ -1,7 +1,7 @@
 """Operations on batches of sequences, padded or stored end to end.
 
-Each takes a padded ``(*batch, time, features)`` array with ``seq_lengths``, or a :class:`Ragged`,
-and never reads across the boundary between two sequences.
+Each operation takes either a padded ``(*batch, time, features)`` array with ``seq_lengths`` or
+``mask``, or a :class:`Ragged`. None of them reads across the boundary between two sequences.
 """
 
 from jaxrnn.sequence._pooling import max_pool, pool, softmax

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
@@ -21,13 +22,28 @@ def keep(condition: Bool[Array, "..."], x: Array) -> Array:
     return jnp.where(condition, x, jnp.zeros((), x.dtype))
 
 
+def is_symbolic(size: Any) -> bool:
+    """Whether a size is one that ``jax.export`` leaves open, which Python cannot compare."""
+    return jax.export.is_symbolic_dim(size)
+
+
+def at_most(size: int, bound: int) -> int:
+    """The smaller of two sizes, either of which may be symbolic under ``jax.export``."""
+    return jax.core.min_dim(size, bound)
+
+
+def nearest_index(index: Int32[Array, "..."], size: int) -> Int32[Array, "..."]:
+    """Clamps indices to an axis. ``checkify`` reports one outside it, whatever the mode."""
+    return jnp.clip(index, 0, jnp.asarray(size - 1, jnp.int32))
+
+
 def take_rows(values: Array, index: Int32[Array, "..."], real: Bool[Array, "..."]) -> Array:
     """Returns ``values[index]`` where ``real``, and zero, with no gradient, elsewhere."""
     rows = values.shape[0]
     if rows == 0:
         return jnp.zeros(index.shape + values.shape[1:], values.dtype)
-    index = jnp.where(real, index, rows)
-    return jnp.take(unsharded(values), index, axis=0, mode="fill", fill_value=0)
+    taken = jnp.take(unsharded(values), nearest_index(index, rows), axis=0, mode="clip")
+    return keep(jnp.expand_dims(real, range(real.ndim, taken.ndim)), taken)
 
 
 def take_steps(x: Array, steps: Int32[Array, "..."]) -> Array:
@@ -35,7 +51,12 @@ def take_steps(x: Array, steps: Int32[Array, "..."]) -> Array:
 
     Unlike padding and slicing, this has no branch, so a loop fused around it stays vectorised.
     """
-    return jnp.take(x, steps, axis=-2, mode="clip")
+    return jnp.take(x, nearest_index(steps, x.shape[-2]), axis=-2, mode="clip")
+
+
+def sum_segments(x: Array, segment: Int32[Array, " rows"], count: int) -> Array:
+    """Adds up the rows of each of ``count`` segments. Those of segment ``count`` are dropped."""
+    return jax.ops.segment_sum(x, segment, count + 1)[:count]
 
 
 def spec_of(x: Array) -> tuple[Any, ...]:

@@ -60,12 +60,16 @@ def _transpose(cotangent: Any, *arguments: Any, plain: Weigh) -> list[Any]:
     return [result if index == at else None for index in range(len(arguments))]
 
 
-def _batch(arguments: Sequence[Array], axes: Sequence[Any], *, plain: Weigh) -> tuple[Array, int]:
+def _batch(
+    mapped: Any, arguments: Sequence[Array], axes: Sequence[Any], *, plain: Weigh
+) -> tuple[Array, int | None]:
     (x, kernel, remaining), (x_axis, kernel_axis, remaining_axis) = arguments, axes
+    if all(axis is None for axis in axes):
+        return on_kernel(plain)(*arguments), None
     if x_axis is None or kernel_axis is not None:
         return jax.vmap(plain, tuple(axes))(*arguments), 0
-    x = jnp.moveaxis(x, x_axis, 0)
-    return on_kernel(plain)(x, kernel, batching.bdim_at_front(remaining, remaining_axis, len(x))), 0
+    remaining = batching.bdim_at_front(remaining, remaining_axis, mapped.size)
+    return on_kernel(plain)(jnp.moveaxis(x, x_axis, 0), kernel, remaining), 0
 
 
 _taps_p.def_impl(lambda *arguments, plain: plain(*arguments))
@@ -74,4 +78,4 @@ mlir.register_lowering(_taps_p, functools.partial(_lower, cpu=False))
 mlir.register_lowering(_taps_p, functools.partial(_lower, cpu=True), "cpu")
 ad.primitive_jvps[_taps_p] = _jvp
 ad.primitive_transposes[_taps_p] = _transpose
-batching.primitive_batchers[_taps_p] = _batch
+batching.fancy_primitive_batchers[_taps_p] = _batch

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Int32
 
-from jaxrnn.sequence._arrays import keep, sum_dtypes
+from jaxrnn.sequence._arrays import keep, nearest_index, sum_dtypes
 from jaxrnn.sequence._ragged import Ragged
 from jaxrnn.sequence._view import Batch, View, in_form_of, view_of
 
@@ -17,12 +17,13 @@ Mode = Literal["max", "mean", "sum", "sqrt", "first", "last"]
 
 
 def pool(x: ArrayLike | Ragged, mode: Mode, *, seq_lengths: Any = None, mask: Any = None) -> Array:
-    r"""Reduces each sequence to one vector, over its L real steps. An empty one gives zero.
+    r"""Reduces the real steps of each sequence to one vector. An empty sequence gives zero.
 
     Args:
         x: A ``(*batch, time, features)`` array, or a :class:`Ragged`.
-        mode: ``"sum"``; ``"mean"`` and ``"sqrt"``, the sum over :math:`L` and :math:`\sqrt{L}`;
-            ``"first"`` or ``"last"``, that real step; or ``"max"``, as in :func:`max_pool`.
+        mode: ``"sum"`` adds the :math:`L` real steps. ``"mean"`` divides that sum by :math:`L`,
+            and ``"sqrt"`` divides it by :math:`\sqrt{L}`. ``"first"`` and ``"last"`` pick the
+            first or last real step. ``"max"`` takes the maximum, as :func:`max_pool` does.
         seq_lengths: The lengths of a padded ``x``, shaped ``batch``.
         mask: Which steps are real: ``(*batch, time)``, or ``(N,)`` for a :class:`Ragged`.
 
@@ -55,8 +56,9 @@ def max_pool(
 def softmax(x: Batch, *, seq_lengths: Any = None, mask: Any = None) -> Batch:
     """Takes the softmax over each sequence's real steps, feature by feature.
 
-    Other steps give zero, and so does a sequence whose scores are all ``-inf``. The arguments
-    are those of :func:`pool`, so padded scores with one number per step need a last axis of 1.
+    Padding and masked steps get a weight of zero. So does every step of a sequence whose scores
+    are all ``-inf``. The arguments are those of :func:`pool`. If a padded batch has one score per
+    step, give it a last axis of size 1, as in ``scores[..., None]``.
     """
     weights = _softmax(_ordered(view_of(x, seq_lengths, mask)))
     return in_form_of(x, weights.reshape(x.values.shape) if isinstance(x, Ragged) else weights)
@@ -70,7 +72,7 @@ def _ordered(view: View) -> View:
 
 def _per_sequence(x: Any, reduced: Array) -> Array:
     if isinstance(x, Ragged):
-        return reduced.reshape(len(reduced), *x.values.shape[1:])
+        return reduced.reshape(reduced.shape[0], *x.values.shape[1:])
     return reduced.squeeze(-2)
 
 
@@ -93,7 +95,7 @@ def _pick(view: View, index: Int32[Array, "..."]) -> Array:
     x = view.values
     if x.size == 0:
         return view.sum(x.astype(sum_dtypes(x)[0])).astype(x.dtype)
-    picked = jnp.take_along_axis(x, index, axis=-2, mode="clip")
+    picked = jnp.take_along_axis(x, nearest_index(index, x.shape[-2]), axis=-2, mode="clip")
     return keep((index >= 0) & (index < x.shape[-2]), picked)
 
 

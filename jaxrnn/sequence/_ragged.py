@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import math
 import numbers
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int32, PyTree
 
-from jaxrnn.sequence._arrays import take_rows, unsharded
+from jaxrnn.sequence._arrays import at_most, is_symbolic, take_rows, unsharded
 from jaxrnn.sequence._steps import as_integers, check_lengths, clamp, concrete
 
 
@@ -20,14 +21,16 @@ from jaxrnn.sequence._steps import as_integers, check_lengths, clamp, concrete
 class Ragged:
     """A batch of B sequences stored end to end in N rows, without padding.
 
-    Sequence ``b`` is ``values[starts[b]:starts[b + 1]]``. Rows from ``starts[-1]`` on are spare:
-    they reach no result and come out zero, so a loader can fix N and avoid retracing.
+    Sequence ``b`` is ``values[starts[b]:starts[b + 1]]``. The rows from ``starts[-1]`` on are
+    called spare. They affect no result, and every operation returns zero for them. A data loader
+    can therefore fill each batch up to the same N, so that ``jit`` compiles only once.
 
     Attributes:
         values: An (N, ...) array, or a pytree of them.
         starts: B + 1 offsets that begin at 0, never decrease and do not pass N.
-        max_length: A static bound on the lengths, filled in when ``starts`` is concrete. If
-            ``starts`` is traced, the rows of a sequence beyond this bound are spare.
+        max_length: An upper bound on the lengths, which is static under ``jit``. By default it is
+            the longest length, if ``starts`` is concrete. If ``starts`` is traced, it cannot be
+            checked, and the rows of a sequence beyond this bound count as spare.
 
     Raises:
         ValueError: If concrete offsets break one of those rules, or a length passes the bound.
@@ -42,10 +45,10 @@ class Ragged:
         rows = _count_rows(values)
         starts = as_integers("starts", starts)
         _check_starts_shape(starts)
-        if max_length is not None:
+        if max_length is not None and not is_symbolic(max_length):
             max_length = check_integer("max_length", max_length, minimum=0)
         known = concrete(starts)
-        if known is None:
+        if known is None or is_symbolic(rows) or is_symbolic(max_length):
             starts = clamp(starts, rows)
         else:
             max_length = _check_offsets(known, rows, max_length)
@@ -76,6 +79,23 @@ class Ragged:
         values, starts = children
         vars(ragged).update(values=values, starts=starts, max_length=max_length)
         return ragged
+
+
+def _write_bound(max_length: int | None) -> bytes:
+    if is_symbolic(max_length):
+        raise ValueError(
+            f"A Ragged whose max_length is symbolic ({max_length}) cannot be serialised. Return "
+            "its values and starts from the exported function instead."
+        )
+    return json.dumps(max_length).encode()
+
+
+jax.export.register_pytree_node_serialization(
+    Ragged,
+    serialized_name="jaxrnn.sequence.Ragged",
+    serialize_auxdata=_write_bound,
+    deserialize_auxdata=json.loads,
+)
 
 
 def check_integer(name: str, value: Any, *, minimum: int | None = None) -> int:
@@ -162,12 +182,12 @@ def locate(r: Ragged) -> Rows:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _locate(starts: Array, rows: int, max_length: int | None) -> Rows:
-    batch = len(starts) - 1
+    batch = starts.shape[0] - 1
     # Traced offsets were never checked; this keeps even wrong ones from overlapping.
     starts = jax.lax.cummax(clamp(unsharded(starts), rows))
     lengths = jnp.diff(starts, append=starts[-1:])
     if max_length is not None:
-        lengths = jnp.minimum(lengths, min(max_length, rows))
+        lengths = clamp(lengths, at_most(max_length, rows))
     ends_here = jnp.zeros(rows + 1, jnp.int32).at[starts[1:]].add(1)
     sequence = jnp.cumsum(ends_here, dtype=jnp.int32)[:rows]
     step = jnp.arange(rows, dtype=jnp.int32) - starts[sequence]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int32, PyTree
 
-from jaxrnn.sequence._arrays import take_rows
+from jaxrnn.sequence._arrays import sum_segments, take_rows
 from jaxrnn.sequence._ragged import Ragged, Rows, as_arrays, locate, require_max_length
 
 
@@ -21,15 +21,16 @@ def batch_index(
         reverse: Whether to count each sequence's steps from its end.
 
     Returns:
-        ``(index, batch_starts, order)``. Step t of the sequences that have one lies in the rows
-        ``index[batch_starts[t]:batch_starts[t + 1]]``, and ``order`` lists the sequences.
-        ``batch_starts`` has ``max_length + 1`` entries; from its last on, ``index`` holds -1.
+        ``(index, batch_starts, order)``. ``index[batch_starts[t]:batch_starts[t + 1]]`` lists the
+        rows that are step t of some sequence. ``batch_starts`` has ``max_length + 1`` entries,
+        and ``index`` holds -1 from ``batch_starts[-1]`` on. ``order`` lists the sequences from
+        longest to shortest.
     """
     return _plan(locate(r), require_max_length(r), bool(reverse))[1:]
 
 
 def to_batch(r: Ragged, *, reverse: bool = False, add_to: Any = None) -> PyTree[Array]:
-    """Returns the N rows of ``r`` in the order of :func:`batch_index`, the spare ones zero.
+    """Returns the N rows of ``r`` in the order of :func:`batch_index`. Spare rows become zero.
 
     Args:
         r: The sequences.
@@ -37,7 +38,7 @@ def to_batch(r: Ragged, *, reverse: bool = False, add_to: Any = None) -> PyTree[
         add_to: N rows to which the result is added.
     """
     layout = locate(r)
-    index = _plan(layout, len(layout.step), bool(reverse))[1]
+    index = _plan(layout, layout.step.shape[0], bool(reverse))[1]
     return _move(r.values, index, add_to)
 
 
@@ -51,7 +52,7 @@ def from_batch(batch: Any, r: Ragged, *, reverse: bool = False, add_to: Any = No
         add_to: N rows, in sequence order, to which the result is added.
     """
     layout, batch = locate(r), as_arrays(batch)
-    rows, shapes = len(layout.step), [leaf.shape for leaf in jax.tree.leaves(batch)]
+    rows, shapes = layout.step.shape[0], [leaf.shape for leaf in jax.tree.leaves(batch)]
     if {shape[:1] for shape in shapes} != {(rows,)}:
         raise ValueError(f"batch must have the Ragged's {rows} rows, got shapes {shapes}.")
     return r.replace(values=_move(batch, _plan(layout, rows, bool(reverse))[0], add_to))
@@ -60,11 +61,11 @@ def from_batch(batch: Any, r: Ragged, *, reverse: bool = False, add_to: Any = No
 @functools.partial(jax.jit, static_argnames=("time", "reverse"))
 def _plan(layout: Rows, time: int, reverse: bool) -> tuple[Array, Array, Array, Array]:
     """Returns each row's place in time order (-1 if spare), then :func:`batch_index`'s results."""
-    rows, batch = len(layout.step), len(layout.lengths)
+    rows, batch = layout.step.shape[0], layout.lengths.shape[0]
     order = jnp.argsort(-layout.lengths, stable=True).astype(jnp.int32)
     rank = jnp.zeros(batch + 1, jnp.int32).at[order].set(jnp.arange(batch, dtype=jnp.int32))
     step = jnp.where(layout.real, layout.remaining - 1 if reverse else layout.step, time)
-    sizes = jax.ops.segment_sum(jnp.ones_like(step), step, time)
+    sizes = sum_segments(jnp.ones_like(step), step, time)
     batch_starts = jnp.cumulative_sum(sizes, dtype=jnp.int32, include_initial=True)
     place = jnp.where(layout.real, batch_starts[step] + rank[layout.sequence], -1)
     # Place -1 is an extra entry at the end, where the spare rows fall.

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int32
 
+from jaxrnn.sequence._arrays import is_symbolic
+
 
 def as_array(name: str, value: Any) -> jax.Array | np.ndarray:
     """Converts to an array, leaving host data in NumPy so that it stays readable under ``jit``."""
@@ -42,7 +44,7 @@ def concrete(array: jax.Array | np.ndarray) -> np.ndarray | None:
 def clamp(array: jax.Array | np.ndarray, top: int) -> Int32[Array, "..."]:
     """Clamps integers to 0..top in their own type, since narrowing first could wrap them."""
     widest = min(int(jnp.iinfo(array.dtype).max), 2**31 - 1)
-    return jnp.minimum(jnp.clip(array, 0, widest).astype(jnp.int32), top)
+    return jnp.minimum(jnp.clip(array, 0, widest).astype(jnp.int32), jnp.asarray(top, jnp.int32))
 
 
 def check_lengths(
@@ -63,7 +65,7 @@ def check_lengths(
             f"got {lengths.shape}. {hint.strip()}".rstrip()
         )
     known = concrete(lengths)
-    if known is None:
+    if known is None or is_symbolic(time):
         return clamp(lengths, time)
     outside = known[(known < 0) | (known > time)]
     if outside.size:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Int32, Num
 
-from jaxrnn.sequence._arrays import keep, take_steps
+from jaxrnn.sequence._arrays import is_symbolic, keep, nearest_index, take_steps
 from jaxrnn.sequence._native_taps import on_kernel
 
 # Steps whose products are added in registers before the kernel's gradient is reduced.
@@ -91,7 +91,8 @@ def _weigh_by_blocks(x: Array, kernel: Array, remaining: Array) -> Array:
     time, batch_axes = x.shape[-2], tuple(range(x.ndim - 2))
     ahead = jnp.arange(len(kernel), dtype=jnp.int32)[None]
     firsts = _BLOCK * jnp.arange(-(-time // _BLOCK), dtype=jnp.int32)[:, None]
-    lanes = [firsts + j for j in range(min(_BLOCK, time))]
+    width = _BLOCK if is_symbolic(time) else min(_BLOCK, time)
+    lanes = [firsts + j for j in range(width)]
     # The last block may run past the end, where no step has `time` more to read.
     reads = [
         take_steps(remaining, steps)
@@ -109,6 +110,8 @@ def _weigh_by_blocks(x: Array, kernel: Array, remaining: Array) -> Array:
     return y
 
 
+@jax.jit  # checkify fails on a scatter that lies directly under jax.checkpoint
 def _add_steps(y: Array, steps: Array, updates: Array) -> Array:
     """The transpose of :func:`take_steps`, added to ``y``."""
+    steps = nearest_index(steps, y.shape[-2])
     return y.at[..., steps, :].add(updates, mode="clip", wrap_negative_indices=False)

@@ -13,7 +13,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int32
 
-from jaxrnn.sequence._arrays import keep, spec_of, take_rows, unsharded, with_spec
+from jaxrnn.sequence._arrays import (
+    is_symbolic,
+    keep,
+    spec_of,
+    sum_segments,
+    take_rows,
+    unsharded,
+    with_spec,
+)
 from jaxrnn.sequence._ragged import Ragged, locate
 from jaxrnn.sequence._steps import as_array, check_flags, check_lengths, real_steps
 
@@ -56,20 +64,19 @@ class RaggedView:
     batch: int = dataclasses.field(metadata={"static": True})
 
     def sum(self, x: Array) -> Array:
-        if self.batch == 0:  # JAX cannot transpose a scatter into nothing
-            return x[:0]
-        if len(x) <= _RUN:
-            return jax.ops.segment_sum(x, self.sequence, self.batch)
+        rows = x.shape[0]
+        if not is_symbolic(rows) and rows <= _RUN:
+            return sum_segments(x, self.sequence, self.batch)
         # A scatter adds in order, so on its own it would lose digits on a long sequence.
-        runs = self.batch + len(x) // _RUN
-        run = self.sequence + jnp.arange(len(x), dtype=jnp.int32) // _RUN
+        runs = self.batch + rows // _RUN
+        run = self.sequence + jnp.arange(rows, dtype=jnp.int32) // _RUN
         run = jnp.where(self.real[:, 0], run, runs)
-        owner = jnp.full(runs, self.batch, jnp.int32).at[run].set(self.sequence, mode="drop")
-        return jax.ops.segment_sum(jax.ops.segment_sum(x, run, runs), owner, self.batch)
+        owner = jnp.full(runs + 1, self.batch, jnp.int32).at[run].set(self.sequence)
+        return sum_segments(sum_segments(x, run, runs), owner[:runs], self.batch)
 
     def max(self, x: Array, floor: Any) -> Array:
-        peaks = jnp.full((self.batch, x.shape[1]), floor, x.dtype)
-        return peaks.at[self.sequence].max(x, mode="drop")
+        peaks = jnp.full((self.batch + 1, x.shape[1]), floor, x.dtype)
+        return peaks.at[self.sequence].max(x)[: self.batch]
 
     def spread(self, reduced: Array) -> Array:
         return take_rows(reduced, self.sequence, self.real[:, 0])
@@ -119,7 +126,7 @@ def _ragged_view(r: Ragged, seq_lengths: Any, mask: Any) -> RaggedView:
     if seq_lengths is not None:
         raise ValueError("seq_lengths cannot be given with a Ragged, whose starts fix the lengths.")
     layout, values = locate(r), unsharded(as_numbers("the Ragged's values", r.values))
-    rows, batch, real = len(values), len(layout.lengths), layout.real
+    rows, batch, real = values.shape[0], layout.lengths.shape[0], layout.real
     if mask is not None:
         hint = "With a Ragged, that is one per row."
         real &= unsharded(check_flags("mask", mask, (rows,), hint=hint))
