@@ -116,10 +116,10 @@ class RowConv(nn.Module, option_fields(Filter)):
 
         def __init__(self, kernel_size: int, **options: Any) -> None: ...
 
-    def __call__(self, x: Any, *, seq_lengths: Any = None) -> Any:
+    def __call__(self, x: Any, *, seq_lengths: Any = None, mask: Any = None) -> Any:
         """Convolves a padded ``(*batch, time, features)`` array or a ``Ragged``."""
         conv, kernel = self._load(x)
-        return conv.apply(kernel, x, seq_lengths)
+        return conv.apply(kernel, x, seq_lengths, mask)
 
     def stream(self, x: Any, tail: Any = None, *, seq_lengths: Any = None) -> tuple[Any, Any]:
         """Returns ``(tail, y)`` for one chunk, as :func:`jaxrnn.sequence.stream_row_conv` does."""
@@ -149,8 +149,8 @@ class ContextProjection(nn.Module, option_fields(Window)):
         def __init__(self, start: int, length: int, **options: Any) -> None: ...
 
     @nn.compact
-    def __call__(self, x: Any, *, seq_lengths: Any = None) -> Any:
+    def __call__(self, x: Any, *, seq_lengths: Any = None, mask: Any = None) -> Any:
         """Gives each step of a padded array or a ``Ragged`` its ``length * features`` window."""
         window = make(Window, vars(self), self.start, self.length)
         padding = self.param("padding", window.init, width_of(x)) if window.rows else None
-        return window.apply(padding, x, seq_lengths)
+        return window.apply(padding, x, seq_lengths, mask)

@@ -155,9 +155,9 @@ class RowConv(nnx.Module):
         self._conv = make(Filter, options, kernel_size)
         self.kernel = nnx.Param(self._conv.init(check_rngs(rngs).params(), in_features))
 
-    def __call__(self, x: Any, *, seq_lengths: Any = None) -> Any:
+    def __call__(self, x: Any, *, seq_lengths: Any = None, mask: Any = None) -> Any:
         """Convolves a padded ``(*batch, time, features)`` array or a ``Ragged``."""
-        return self._conv.apply(self.kernel[...], x, seq_lengths)
+        return self._conv.apply(self.kernel[...], x, seq_lengths, mask)
 
     def stream(self, x: Any, tail: Any = None, *, seq_lengths: Any = None) -> tuple[Any, Any]:
         """Returns ``(tail, y)`` for one chunk, as :func:`jaxrnn.sequence.stream_row_conv` does."""
@@ -189,7 +189,7 @@ class ContextProjection(nnx.Module):
         padding = window.init(check_rngs(rngs).params(), in_features) if window.rows else None
         self.padding = nnx.data(None if padding is None else nnx.Param(padding))
 
-    def __call__(self, x: Any, *, seq_lengths: Any = None) -> Any:
+    def __call__(self, x: Any, *, seq_lengths: Any = None, mask: Any = None) -> Any:
         """Gives each step of a padded array or a ``Ragged`` its ``length * features`` window."""
         padding = None if self.padding is None else self.padding[...]
-        return self._window.apply(padding, x, seq_lengths)
+        return self._window.apply(padding, x, seq_lengths, mask)

@@ -43,9 +43,11 @@ class Filter(Types):
         check_positive("in_features", features)
         return self.kernel_init(key, (self.kernel_size, features), self.param_dtype)
 
-    def apply(self, kernel: Any, x: Any, seq_lengths: Any) -> Any:
+    def apply(self, kernel: Any, x: Any, seq_lengths: Any, mask: Any) -> Any:
         x, kernel = self.cast((x, kernel))
-        return sequence.row_conv(x, kernel, seq_lengths=seq_lengths, activation=self.activation)
+        return sequence.row_conv(
+            x, kernel, seq_lengths=seq_lengths, activation=self.activation, mask=mask
+        )
 
     def stream(self, kernel: Any, x: Any, tail: Any, seq_lengths: Any) -> tuple[Any, Array]:
         x, kernel = self.cast((x, kernel))
@@ -86,8 +88,8 @@ class Window(Types):
         check_positive("in_features", features)
         return self.padding_init(key, (self.rows, features), self.param_dtype)
 
-    def apply(self, padding: Any, x: Any, seq_lengths: Any) -> Any:
+    def apply(self, padding: Any, x: Any, seq_lengths: Any, mask: Any) -> Any:
         x, padding = self.cast((x, padding))
         return sequence.context_projection(
-            x, self.start, self.length, seq_lengths=seq_lengths, padding=padding
+            x, self.start, self.length, seq_lengths=seq_lengths, padding=padding, mask=mask
         )

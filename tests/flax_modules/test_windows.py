@@ -40,6 +40,16 @@ def test_context_projection(api, start, length, trainable, rows):
 
 
 @both_apis
+@pytest.mark.parametrize("module", [("RowConv", 2), ("ContextProjection", -1, 3)])
+def test_a_mask_hides_left_padding(api, module):
+    tree, call = build(api, *module)
+    mask = np.broadcast_to(np.arange(inputs().shape[1]) >= 2, inputs().shape[:2])
+    got = call(tree, inputs(), mask=mask)
+    assert_close(got[:, 2:], call(tree, inputs()[:, 2:]))
+    assert not got[:, :2].any()
+
+
+@both_apis
 def test_dtype_and_bad_sizes(api):
     tree, call = build(api, "RowConv", 2, dtype=jnp.bfloat16)
     assert jax.eval_shape(call, tree, inputs()).dtype == jnp.bfloat16
