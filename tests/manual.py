@@ -5,6 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PAGES_WITH_A_PEER = [f"docs/migration/{name}.md" for name in ("keras", "onnx", "pytorch")]
+PAGES_WITH_A_PEER += ["docs/deployment.md"]
 
 
 def snippets(page):

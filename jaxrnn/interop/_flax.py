@@ -1,5 +1,6 @@
 """Imports Flax's own cells, from linen and from NNX."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,11 +23,12 @@ def from_flax(cell: Any, params: Mapping[str, Any]) -> Imported:
 
     Args:
         cell: The linen or NNX cell, which gives the width, the activations and ``residual``.
-        params: The cell's own subtree: a dict, boxed or not, or ``nnx.state(cell)``. Given a
-            larger tree, the error names the paths that would work.
+        params: The cell's own parameters: a dict, with or without partitioning metadata, or
+            ``nnx.state(cell)``. If you pass a larger tree, the error names the paths that would
+            work.
 
     Returns:
-        ``(net, params)``: a :class:`~jaxrnn.Stack` and its parameters, unboxed.
+        ``(net, params)``: a :class:`~jaxrnn.Stack` and its parameters, as plain arrays.
     """
     ours, inputs, recurrents = _describe(cell)
     if not isinstance(params, Mapping):
@@ -116,11 +118,12 @@ def _check_start(cell: Any, features: int) -> None:
 
 def _unboxed(leaves: dict[str, Any]) -> dict[str, Any]:
     """Strips variables and partitioning metadata. An NNX cell's random stream is no weight."""
-    from flax import nnx  # only here, so that the other importers do not load Flax
-    from flax.core import meta
+    from flax.core import meta  # only here, so that the other importers do not load Flax
 
+    # NNX fails to import on some versions of JAX. Whoever holds its variables has imported it.
+    nnx = sys.modules.get("flax.nnx")
     return {
-        name: leaf.get_value() if isinstance(leaf, nnx.Variable) else meta.unbox(leaf)
+        name: leaf.get_value() if nnx and isinstance(leaf, nnx.Variable) else meta.unbox(leaf)
         for name, leaf in leaves.items()
         if not name.startswith("rngs.")
     }

@@ -19,12 +19,12 @@ _CORE = re.compile(r"(?P<gru>(?:.*/)?)w_[ih]|(?P<linear>.*[^~]/)linear(?:_1)?/w"
 def from_haiku(params: Mapping[str, Any]) -> Imported:
     """Imports an ``hk.LSTM``, ``hk.GRU`` or ``hk.VanillaRNN``. Haiku need not be installed.
 
-    The 1 that Haiku's LSTM adds to its forget gate at every step goes into the stored bias.
+    Haiku's LSTM adds 1 to its forget gate at every step. That 1 becomes part of the stored bias.
 
     Args:
         params: The parameters of one core, under any name and scope, such as
-            ``{"model/~/lstm/linear": {"w": ..., "b": ...}}``. Given more, the error lists the
-            cores' scopes.
+            ``{"model/~/lstm/linear": {"w": ..., "b": ...}}``. If you pass several cores, the
+            error lists their scopes.
 
     Returns:
         ``(net, params)``: a :class:`~jaxrnn.Stack` and its parameters.

@@ -1,7 +1,6 @@
 """Imports Keras 3's recurrent layers, whichever backend they live on."""
 
 import importlib
-import warnings
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from jaxrnn.cells._dense import Params
 from jaxrnn.interop._activations import STANDARD, Affine, LeakyRelu, exact_gelu
 from jaxrnn.interop._layout import GATES, BuiltIn, Imported, cell_params, stack_of, stack_params
 from jaxrnn.interop._peers import comes_from, definer, package_of
+from jaxrnn.interop._warnings import warn
 from jaxrnn.interop._weights import Weights, as_array, listing
 
 _CELLS = ("LSTMCell", "GRUCell", "SimpleRNNCell")
@@ -39,14 +39,16 @@ _ACTIVATIONS: dict[str, Activation] = STANDARD | {
     "sparse_sigmoid": jax.nn.sparse_sigmoid,
     "squareplus": jax.nn.squareplus,
 }
+# keras.ops has functions of the same names, which compute the same apart from these.
+_OPS: dict[str, Activation] = _ACTIVATIONS | {"gelu": jax.nn.gelu, "exp": jnp.exp}
 
 
 def from_keras(layer: Any) -> Imported:
     """Imports a built Keras 3 ``LSTM``, ``GRU`` or ``SimpleRNN``, alone or in ``Bidirectional``.
 
-    Their cells are taken too: bare, in ``RNN``, or several equal ones stacked in ``RNN``.
-    ``go_backwards`` becomes ``reverse``. Keras's ``dropout`` and ``recurrent_dropout`` act only in
-    training and have no counterpart, so they are left out with a warning.
+    It also takes one of their cells, alone or in ``RNN``, and several equal cells stacked in
+    ``RNN``. ``go_backwards`` becomes ``reverse``. Keras's ``dropout`` and ``recurrent_dropout`` act
+    only in training, and are left out with a warning.
 
     Args:
         layer: The layer, such as ``model.get_layer("lstm")``.
@@ -78,10 +80,9 @@ def from_keras(layer: Any) -> Imported:
         f"{k}={r}" for c in theirs for k in ("dropout", "recurrent_dropout") if (r := getattr(c, k))
     }
     if rates:
-        warnings.warn(
+        warn(
             f"{_label(layer)} has {', '.join(sorted(rates))}, which acts only in training and is "
-            "not imported.",
-            stacklevel=2,
+            "not imported."
         )
     layers = [converted] if len(sides) == 2 else [[params] for params in converted]
     return stack_of(cells[: len(sides)], num_layers=len(layers), **options), stack_params(layers)
@@ -93,8 +94,9 @@ def _label(layer: Any) -> str:
 
 def _kind(layer: Any) -> str | None:
     """The Keras class whose arithmetic ``layer`` has, if its author has not changed it."""
-    cls, loop = definer(layer, "call"), definer(layer, "inner_loop")
-    return cls.__name__ if cls and package_of(cls) == package_of(loop or cls) == "keras" else None
+    cls, *others = (definer(layer, name) for name in ("call", "inner_loop", "get_initial_state"))
+    is_unchanged = all(package_of(other or cls) == "keras" for other in (cls, *others))
+    return cls.__name__ if cls and is_unchanged else None
 
 
 def _check_layer(layer: Any) -> None:
@@ -109,8 +111,8 @@ def _check_layer(layer: Any) -> None:
         inside = [inner.name for inner in getattr(layer, "layers", ()) if _kind(inner) in kinds]
         hint = f" Pass model.get_layer(name) with one of {listing(inside)}." if inside else ""
         raise ValueError(
-            f"layer must be one of Keras's {', '.join(kinds)}, with its own call method, "
-            f"got {_label(layer)}.{hint}"
+            f"layer must be one of Keras's {', '.join(kinds)}, with no override of call or "
+            f"get_initial_state, got {_label(layer)}.{hint}"
         )
 
 
@@ -143,8 +145,8 @@ def _cells_of(layer: Any) -> list[Any]:
     for cell in cells:
         if _kind(cell) not in _CELLS:
             raise ValueError(
-                f"{_label(layer)} must run one of Keras's {', '.join(_CELLS)}, with its own call "
-                f"method, got {_label(cell)}."
+                f"{_label(layer)} must run one of Keras's {', '.join(_CELLS)}, with no override "
+                f"of call or get_initial_state, got {_label(cell)}."
             )
         if not cell.built:
             raise ValueError(
@@ -155,15 +157,19 @@ def _cells_of(layer: Any) -> list[Any]:
 
 
 def _activation(cell: Any, field: str) -> Activation:
-    function = getattr(cell, field)
+    """Recognises a function by identity, since different functions share a name."""
+    function, keras = getattr(cell, field), importlib.import_module("keras")
+    if name := standard_name(function):
+        return STANDARD[name]
+    for module, known in ((keras.activations, _ACTIVATIONS), (keras.ops, _OPS)):
+        for name, ours in known.items():
+            if function is getattr(module, name, None):
+                return ours
     name = getattr(function, "__name__", type(function).__name__)
-    known = name if package_of(function) == "keras" else standard_name(function)
-    if known not in _ACTIVATIONS:
-        raise ValueError(
-            f"Unsupported {field} {name!r} in {_label(cell)}: expected one of Keras's "
-            f"{', '.join(sorted(_ACTIVATIONS))}."
-        )
-    return _ACTIVATIONS[known]
+    raise ValueError(
+        f"Unsupported {field} {name!r} in {_label(cell)}: expected one of these functions of "
+        f"keras.activations or keras.ops: {', '.join(sorted(_ACTIVATIONS))}."
+    )
 
 
 def _cell(cell: Any) -> BuiltIn:

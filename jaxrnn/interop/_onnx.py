@@ -1,86 +1,93 @@
 """Imports ONNX's LSTM, GRU and RNN operators."""
 
-import dataclasses
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-import jax
+import jax.numpy as jnp
+import numpy as np
 
-from jaxrnn.cells import GRUCell, LSTMCell, SimpleCell
-from jaxrnn.cells._activations import Activation
+from jaxrnn.cells import LSTMCarry, LSTMCell
 from jaxrnn.cells._blocks import reorder
-from jaxrnn.interop import _activations
+from jaxrnn.cells._dense import Params
 from jaxrnn.interop._layout import BuiltIn, Imported, cell_params, stack_of, stack_params
-from jaxrnn.interop._onnx_graph import Scope, attributes, find_node, load_model
-from jaxrnn.interop._onnx_state import check_initial_state, check_lengths
-from jaxrnn.interop._weights import Weights, listing
+from jaxrnn.interop._onnx_file import find_node, load_model
+from jaxrnn.interop._onnx_graph import Node, Scope, attributes
+from jaxrnn.interop._onnx_operators import INPUTS, OPERATORS, PEEPHOLE_ORDER, read_activations
+from jaxrnn.interop._onnx_record import read_record
+from jaxrnn.interop._onnx_state import check_lengths, read_initial_state
+from jaxrnn.interop._onnx_weights import QUANTISED_INPUTS, QUANTISED_LSTM, read_inputs, read_weights
+from jaxrnn.interop._weights import as_array, listing
+from jaxrnn.recurrence._learned_start import LEARNED
 
-_INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
 _DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
 _COMMON = ("activations", "activation_alpha", "activation_beta", "clip", "direction", "hidden_size")
 # These two say how inputs and outputs are laid out, which is for the caller of the Stack.
 _CALLER = ("layout", "output_sequence")
 
-# A class has fields alpha and perhaps beta, with ONNX's defaults.
-_ACTIVATIONS: dict[str, Any] = _activations.STANDARD | {
-    "softsign": jax.nn.soft_sign,
-    "softplus": jax.nn.softplus,
-    "affine": _activations.Affine,
-    "leakyrelu": _activations.LeakyRelu,
-    "thresholdedrelu": _activations.ThresholdedRelu,
-    "scaledtanh": _activations.ScaledTanh,
-    "hardsigmoid": _activations.HardSigmoid,
-    "elu": _activations.Elu,
-}
+
+class _Layer(NamedTuple):
+    """What one node holds. The lists have an entry for each direction."""
+
+    cells: list[BuiltIn]
+    params: list[Params]
+    reverse: bool
+    start: tuple[Any, ...] | None
 
 
-@dataclasses.dataclass(frozen=True)
-class _Operator:
-    """How one operator maps to a cell."""
-
-    cell: type
-    order: str
-    inputs: int
-    activations: dict[str, str]  # the cell's fields in ONNX's order, each with its default
-    flags: dict[str, str]  # the cell's field for each attribute that only this operator has
-
-
-_GATED = {"gate_activation": "Sigmoid", "candidate_activation": "Tanh"}
-_OPERATORS = {
-    "LSTM": _Operator(
-        LSTMCell, "iofg", 8, _GATED | {"cell_activation": "Tanh"}, {"input_forget": "coupled"}
-    ),
-    "GRU": _Operator(GRUCell, "zrn", 6, _GATED, {"linear_before_reset": "reset_after"}),
-    "RNN": _Operator(SimpleCell, "h", 6, {"activation": "Tanh"}, {}),
-}
-
-
-def from_onnx(model_or_path: Any, *, node: str | None = None) -> Imported:
-    """Imports one LSTM, GRU or RNN node of an ONNX model, with all its attributes.
+def from_onnx(
+    model_or_path: Any, *, node: str | None = None, inputs: Mapping[str, Any] | None = None
+) -> Imported:
+    """Imports one LSTM, GRU or RNN node of an ONNX model, or a model that :func:`to_onnx` wrote.
 
     The node may be inside an ``If``, ``Loop`` or ``Scan`` body or a local function, and its weights
-    may be any expression of stored values. Its input, lengths and initial state become arguments
-    of ``net.apply``, with ``time_major=True`` unless the node has ``layout=1``. Needs the extra
+    may be any expression of stored values. Quantised weights are widened to floats, with a warning.
+    A stored initial state becomes ``params["initial_carry"]``.
+
+    What the graph feeds to the node at run time becomes an argument of ``net.apply``: its input,
+    its lengths and its initial state. Pass ``time_major=True`` unless the node has ``layout=1``.
+    A whole model from :func:`to_onnx` is batch-first. This function needs the extra
     ``jaxrnn[onnx]``.
 
     Args:
         model_or_path: An ``onnx.ModelProto``, or a file's path. External data is read from
             beside the file.
-        node: The node's name, when there are several; the error lists them. A node without a
-            name goes by its first output's.
+        node: The node's name, which is needed when there are several. The error lists them. A node
+            without a name is known by the name of its first output.
+        inputs: Arrays for weights that are inputs of the graph, by the inputs' names.
 
     Returns:
-        ``(net, params)``: a :class:`~jaxrnn.Stack` of one layer, and its parameters.
+        ``(net, params)``: a :class:`~jaxrnn.Stack` and its parameters.
     """
-    name, proto, scope = find_node(load_model(model_or_path), node)
-    who = f"{proto.op_type} node {name!r}"
-    operator = _OPERATORS.get(proto.op_type) if proto.domain in ("", "ai.onnx") else None
-    if operator is None:
-        why = "is quantised" if "Quant" in proto.op_type else f"is from domain {proto.domain!r}"
-        raise ValueError(f"{who} {why}; only ONNX's floating LSTM, GRU and RNN can be imported.")
-    attrs = attributes(proto)
+    model = load_model(model_or_path)
+    top, given = Scope.of(model), read_inputs(model, inputs)
+    if node is None and not given and (record := read_record(model)):
+        layers = [
+            [one for name in names for one in _read_node(*find_node(top, name), given).params]
+            for names in record.nodes
+        ]
+        net, params, start = record.net, stack_params(layers), record.start
+    else:
+        layer = _read_node(*find_node(top, node), given)
+        net = stack_of(layer.cells, reverse=layer.reverse)
+        params, start = stack_params([layer.params]), layer.start
+    return net, params if start is None else params | {LEARNED: start}
+
+
+def _read_node(name: str, proto: Node, scope: Scope, given: dict[str, np.ndarray]) -> _Layer:
+    who, attrs = f"{proto.op_type} node {name!r}", attributes(proto)
+    if (proto.domain, proto.op_type) == QUANTISED_LSTM:
+        operator, roles = OPERATORS["LSTM"], INPUTS + QUANTISED_INPUTS
+    elif proto.domain in ("", "ai.onnx") and proto.op_type in OPERATORS:
+        operator = OPERATORS[proto.op_type]
+        roles = INPUTS[: operator.inputs]
+    else:
+        raise ValueError(
+            f"{who} is from domain {proto.domain!r}. Only ONNX's own LSTM, GRU and RNN, and "
+            f"onnxruntime's {QUANTISED_LSTM[1]}, can be imported."
+        )
     if unknown := sorted(set(attrs) - {*_COMMON, *_CALLER, *operator.flags}):
         raise ValueError(f"{who} has attributes that the operator lacks: {listing(unknown)}.")
-    if left := list(filter(None, proto.input[operator.inputs :])):
+    if left := list(filter(None, proto.input[len(roles) :])):
         raise ValueError(f"{who} has left-over inputs that the operator lacks: {listing(left)}.")
     direction = attrs.get("direction", "forward")
     if direction not in tuple(_DIRECTIONS):
@@ -88,8 +95,8 @@ def from_onnx(model_or_path: Any, *, node: str | None = None) -> Imported:
             f"direction of {who} must be one of {listing(_DIRECTIONS)}, got {direction!r}."
         )
 
-    inputs = {role: value for role, value in zip(_INPUTS, proto.input, strict=False) if value}
-    weights = _read_weights(scope, inputs, who)
+    inputs = {role: value for role, value in zip(roles, proto.input, strict=False) if value}
+    weights = read_weights(scope.given(given), inputs, who)
     count, gates = _DIRECTIONS[direction], len(operator.order)
     stored = weights.take("R", count, f"{gates} * hidden_size", "hidden_size").shape[-1]
     features = attrs.get("hidden_size", stored)
@@ -102,7 +109,7 @@ def from_onnx(model_or_path: Any, *, node: str | None = None) -> Imported:
 
     cells: list[BuiltIn] = []
     converted = []
-    for side, activations in enumerate(_read_activations(operator, attrs, count, who)):
+    for side, activations in enumerate(read_activations(operator, attrs, count, who)):
         cells.append(operator.cell(features, **options, **activations))
         biases = []
         if "B" in weights:
@@ -112,57 +119,28 @@ def from_onnx(model_or_path: Any, *, node: str | None = None) -> Imported:
         )
         if "P" in weights:
             peephole = weights.take("P", count, 3 * features)[side]
-            params["peephole"] = reorder(peephole, "iof", "ifo").reshape(3, features)
+            params["peephole"] = reorder(peephole, PEEPHOLE_ORDER, "ifo").reshape(3, features)
         converted.append(params)
-    for role in inputs.keys() & {"initial_h", "initial_c"}:
-        check_initial_state(scope, inputs[role], f"{role} of {who}")
+
+    # What the node's input is computed from changes at every call, even if an example was given.
+    xs, time_axis = inputs.get("X", ""), 1 if attrs.get("layout") else 0
+    varying = scope.fed(xs)
+    scope = scope.given({key: value for key, value in given.items() if key not in varying})
     if "sequence_lens" in inputs:
-        shape = scope.declared_shape(inputs.get("X", "")) or []
-        steps = shape[1 if attrs.get("layout") else 0] if len(shape) == 3 else None
-        check_lengths(scope, inputs["sequence_lens"], steps, f"sequence_lens of {who}")
-    return stack_of(cells, reverse=direction == "reverse"), stack_params([converted])
+        check_lengths(scope, inputs["sequence_lens"], xs, time_axis, f"sequence_lens of {who}")
+    states = {}
+    for role in filter(inputs.__contains__, ("initial_h", "initial_c")):
+        what = f"{role} of {who}"
+        state = read_initial_state(scope, inputs[role], (count, features), 1 - time_axis, what)
+        if state is not None:
+            states[role] = as_array(what, state)
+    return _Layer(cells, converted, direction == "reverse", _start(cells[0], states))
 
 
-def _read_weights(scope: Scope, inputs: dict[str, str], who: str) -> Weights:
-    values = {}
-    for role in filter(inputs.__contains__, "WRBP"):
-        what = f"The weight {role!r} of {who}"
-        for source in scope.sources(inputs[role], through_shapes=False).values():
-            if "quantize" in getattr(source, "op_type", "").lower():
-                raise ValueError(
-                    f"{what} is quantised: it comes from the {source.op_type} node "
-                    f"{source.name or source.output[0]!r}. Import the floating model."
-                )
-        values[role] = scope.evaluate(inputs[role], what)
-    return Weights(values, who)
-
-
-def _read_activations(
-    operator: _Operator, attrs: dict[str, Any], count: int, who: str
-) -> list[dict[str, Activation]]:
-    """Returns each direction's activations, by the cell's field names."""
-    fields = operator.activations
-    names = attrs.get("activations") or [*fields.values()] * count
-    if operator.cell is SimpleCell and len(names) == 2:  # the schema's default has two, always
-        names = names[:count]
-    if len(names) != count * len(fields):
-        raise ValueError(
-            f"activations of {who} must name {count * len(fields)} functions, {len(fields)} per "
-            f"direction, got {names}."
-        )
-    # The values go, in order, to the functions that take one. The rest keep their defaults.
-    values = {key: list(attrs.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
-
-    def build(name: str) -> Activation:
-        if (function := _ACTIVATIONS.get(name.lower())) is None:
-            raise ValueError(
-                f"Unsupported activation {name!r} in {who}: expected one of "
-                f"{', '.join(_ACTIVATIONS)}."
-            )
-        if not isinstance(function, type):
-            return function
-        keys = [field.name for field in dataclasses.fields(function)]
-        return function(**{key: values[key].pop(0) for key in keys if values[key]})
-
-    functions = map(build, names)
-    return [{field: next(functions) for field in fields} for _ in range(count)]
+def _start(cell: BuiltIn, states: dict[str, Any]) -> tuple[Any, ...] | None:
+    """Makes a Stack's carry of the stored states. One that is not stored is zero."""
+    if not states:
+        return None
+    zeros = jnp.zeros_like(next(iter(states.values())))
+    c, h = states.get("initial_c", zeros), states.get("initial_h", zeros)
+    return tuple(map(LSTMCarry, c, h)) if isinstance(cell, LSTMCell) else tuple(h)

@@ -1,10 +1,9 @@
-"""Finds recurrent nodes in an ONNX model, and computes the stored values that they read."""
+"""Follows the values of an ONNX graph back to their sources, and computes those it stores."""
 
 import copy
 import dataclasses
 import graphlib
-import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,28 +16,8 @@ Model: TypeAlias = Any
 Graph: TypeAlias = Any
 Node: TypeAlias = Any
 
-
-def load_model(model_or_path: Any) -> Model:
-    """Returns the model, with its local functions inlined."""
-    onnx = require("onnx")
-    is_path = isinstance(model_or_path, str | os.PathLike)
-    if not is_path and not isinstance(model_or_path, onnx.ModelProto):
-        raise ValueError(
-            f"model_or_path must be an onnx.ModelProto or a path, got "
-            f"{type(model_or_path).__name__}."
-        )
-    what = repr(os.fspath(model_or_path)) if is_path else "model_or_path"
-    try:
-        model: Model = onnx.load(model_or_path) if is_path else model_or_path
-        if model.functions:
-            model = require("onnx.inliner").inline_local_functions(model)
-    except OSError:
-        raise
-    except Exception as error:  # protobuf's parsers and onnx's checker share no narrower class
-        raise ValueError(f"{what} cannot be read as an ONNX model: {error}") from error
-    if not model.HasField("graph"):
-        raise ValueError(f"{what} is not an ONNX model: it holds no graph.")
-    return model
+# Two stand-ins for a size that the graph leaves free. What is the same for both ignores that size.
+FREE_SIZES = (2, 3)
 
 
 def attributes(node: Node) -> dict[str, Any]:
@@ -67,9 +46,20 @@ def _reads(node: Node) -> list[str]:
     return list(filter(None, names))
 
 
-def _measures(node: Node) -> list[str]:
+def measured(node: Node) -> list[str]:
     """The last input, if the node reads only its shape or its type."""
     return node.input[-1:] if getattr(node, "op_type", "") in ("Shape", "Size", "CastLike") else []
+
+
+def sizes(node: Node) -> list[str]:
+    """The last input, if it only sets the shape of the result."""
+    return (
+        node.input[-1:] if node.op_type in ("ConstantOfShape", "Expand", "Reshape", "Tile") else []
+    )
+
+
+# Each of these gives the last inputs of a node that a search is not to follow.
+Skip: TypeAlias = Callable[[Node], list[str]]
 
 
 def _rename(graph: Graph, names: dict[str, str]) -> None:
@@ -110,6 +100,15 @@ class Scope:
     values: dict[str, Any]
     types: dict[str, Any]
 
+    @classmethod
+    def of(cls, model: Model) -> "Scope":
+        """Returns the scope of a model's main graph."""
+        return cls(model, model.graph, _definitions(model.graph), _types(model.graph))
+
+    def given(self, values: dict[str, Any]) -> "Scope":
+        """Returns the scope in which these arrays or nodes define the values that they name."""
+        return dataclasses.replace(self, values=self.values | values)
+
     def enter(self, node: Node, body: Graph) -> "Scope":
         """Returns the scope of one of ``node``'s bodies."""
         # A body's inputs and initialisers may hide outer names that outer nodes still read.
@@ -134,7 +133,7 @@ class Scope:
                 own[name] = require("onnx").helper.make_node("Identity", [outer], [name])
         return Scope(self.model, body, self.values | own, self.types | _types(body))
 
-    def sources(self, name: str, *, through_shapes: bool = True) -> dict[str, Any]:
+    def sources(self, name: str, *skips: Skip) -> dict[str, Any]:
         """Defines ``name`` and all that it is computed from; what nothing defines is ``Fed``."""
         found, waiting = {}, [name]
         while waiting:
@@ -142,15 +141,12 @@ class Scope:
                 found[name] = source = self.values.get(name, Fed())
                 if hasattr(source, "op_type"):
                     reads = _reads(source)
-                    waiting += (
-                        reads if through_shapes else reads[: len(reads) - len(_measures(source))]
-                    )
+                    waiting += reads[: len(reads) - sum(len(skip(source)) for skip in skips)]
         return found
 
-    def fed(self, name: str, *, through_shapes: bool = True) -> list[str]:
+    def fed(self, name: str, *skips: Skip) -> list[str]:
         """The run-time inputs that ``name`` depends on."""
-        sources = self.sources(name, through_shapes=through_shapes)
-        return [key for key, source in sources.items() if isinstance(source, Fed)]
+        return [key for key, one in self.sources(name, *skips).items() if isinstance(one, Fed)]
 
     def declared_shape(self, name: str) -> list[int | None] | None:
         """A value's shape where the graph states it, with ``None`` for each free size."""
@@ -159,52 +155,54 @@ class Scope:
             return None
         return [dim.dim_value if dim.dim_value > 0 else None for dim in declared.shape.dim]
 
-    def evaluate(self, name: str, what: str) -> np.ndarray:
-        """Computes a stored value with ONNX's reference evaluator.
+    def samples(self, name: str, what: str) -> list[np.ndarray]:
+        """Computes a value once for each of ``FREE_SIZES``, or not at all if it is not stored.
 
-        Unoptimised exports reshape their weights by the input's width. So the value may depend on
-        stated shapes, as long as it comes out the same whatever their free sizes are.
+        Exporters shape stored values by the input's width or batch. So the value may depend on
+        the shapes of run-time values, wherever the graph states them.
         """
-        scopes = [self]
-        if self.fed(name) and not self.fed(name, through_shapes=False):
-            scopes = [self._with_stand_ins(name, free) for free in (2, 3)]
-        if not scopes[0].fed(name):
-            try:
-                first, *others = (scope._run(name) for scope in scopes)
-            except Exception as error:  # the evaluator lets through whatever an operator raises
-                raise ValueError(f"{what} cannot be computed from {name!r}: {error}") from error
-            if all(np.array_equal(first, other) for other in others):
-                return first
+        try:
+            if not self.fed(name):
+                return [self._run(name)] * len(FREE_SIZES)
+            if self.fed(name, measured):
+                return []
+            scopes = [self._with_stand_ins(name, free) for free in FREE_SIZES]
+            return [scope._run(name) for scope in scopes if not scope.fed(name)]
+        except Exception as error:  # the evaluator lets through whatever an operator raises
+            raise ValueError(f"{what} cannot be computed from {name!r}: {error}") from error
+
+    def evaluate(self, name: str, what: str) -> np.ndarray:
+        """Computes a stored value, which must be the same whatever the free sizes are."""
+        samples = self.samples(name, what)
+        if samples and (samples[0] is samples[1] or np.array_equal(samples[0], samples[1])):
+            return samples[0]
         raise ValueError(
             f"{what} is not stored in the model: {name!r} needs {listing(self.fed(name))}, which "
-            "must be fed when it runs."
+            "must be fed when it runs. Pass a weight that is an input of the graph by its name, "
+            "as inputs={name: array}."
         )
 
     def _with_stand_ins(self, name: str, free: int) -> "Scope":
         """Puts zeros for the run-time values whose shape or type ``name`` is computed from."""
         zeros = {}
-        for measured in {key for node in self.sources(name).values() for key in _measures(node)}:
-            shape = self.declared_shape(measured)
-            if shape is not None and self.fed(measured, through_shapes=False):
-                element = self.types[measured].elem_type
+        for value in {key for node in self.sources(name).values() for key in measured(node)}:
+            shape = self.declared_shape(value)
+            if shape is not None and self.fed(value, measured):
+                element = self.types[value].elem_type
                 zero = np.zeros((), require("onnx").helper.tensor_dtype_to_np_dtype(element))
-                zeros[measured] = np.broadcast_to(zero, [size or free for size in shape])
-        return dataclasses.replace(self, values=self.values | zeros)
+                zeros[value] = np.broadcast_to(zero, [size or free for size in shape])
+        return self.given(zeros)
 
     def _run(self, name: str) -> np.ndarray:
-        helper, sources = require("onnx").helper, self.sources(name)
+        sources = self.sources(name)
         nodes = {key: source for key, source in sources.items() if hasattr(source, "op_type")}
-        stored = {key: _to_array(source) for key, source in sources.items() if key not in nodes}
-        if name in stored:
-            return stored[name]
+        known = {key: _to_array(source) for key, source in sources.items() if key not in nodes}
         order = graphlib.TopologicalSorter({key: _reads(node) for key, node in nodes.items()})
-        steps = {
-            tuple(nodes[key].output): nodes[key] for key in order.static_order() if key in nodes
-        }
-        untyped = helper.make_empty_tensor_value_info
-        graph = helper.make_graph(steps.values(), "part", map(untyped, stored), [untyped(name)])
-        part = helper.make_model(graph, opset_imports=self.model.opset_import)
-        return require("onnx.reference").ReferenceEvaluator(part).run(None, stored)[0]
+        for key in order.static_order():
+            if key not in known:
+                results = _run_node(nodes[key], known, self.model.opset_import)
+                known = dict(zip(filter(None, nodes[key].output), results, strict=True)) | known
+        return known[name]
 
 
 def _to_array(tensor: Any) -> np.ndarray:
@@ -223,34 +221,22 @@ def _to_array(tensor: Any) -> np.ndarray:
     return require("onnx").numpy_helper.to_array(tensor)
 
 
-def _recurrent_nodes(scope: Scope) -> Iterator[tuple[Node, Scope]]:
-    for node in scope.graph.node:
-        if node.op_type.endswith(("LSTM", "GRU", "RNN")):  # other domains' too, to refuse them
-            yield node, scope
-        for body in bodies(node):
-            yield from _recurrent_nodes(scope.enter(node, body))
-
-
-def find_node(model: Model, wanted: str | None) -> tuple[str, Node, Scope]:
-    """Returns the recurrent node called ``wanted``, or the only one, with its name and scope."""
-    top = Scope(model, model.graph, _definitions(model.graph), _types(model.graph))
-    found = list(_recurrent_nodes(top))
-    if not found:
-        raise ValueError(
-            "The model has no LSTM, GRU or RNN node. An exporter may have written the layer out as "
-            "matrix products, as PyTorch does for its *Cell modules; import the original weights."
+def _run_node(node: Node, known: dict[str, Any], opsets: Any) -> list[Any]:
+    """Computes one node's outputs with ONNX's reference evaluator."""
+    onnx = require("onnx")
+    helper, feed = onnx.helper, {key: known[key] for key in _reads(node)}
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        # The evaluator has only their recent versions, which extend the others and onnxruntime's.
+        node, opsets = (
+            copy.deepcopy(node),
+            [helper.make_opsetid("", onnx.defs.onnx_opset_version())],
         )
-    names = [node.name or next(filter(None, node.output), node.op_type) for node, _ in found]
-    named = {
-        name if names.count(name) == 1 else f"{name}#{names[:index].count(name)}": pair
-        for index, (name, pair) in enumerate(zip(names, found, strict=True))
-    }
-    if wanted is None and len(named) == 1:
-        (wanted,) = named
-    if not isinstance(wanted, str) or wanted not in named:
-        choices = ", ".join(f"{name!r} ({node.op_type})" for name, (node, _) in named.items())
-        raise ValueError(
-            f"node must name one of the model's recurrent nodes, got {wanted!r}. In graph order "
-            f"they are {choices}."
-        )
-    return wanted, *named[wanted]
+        node.domain = ""
+    inputs, outputs = (
+        map(helper.make_empty_tensor_value_info, filter(None, names))
+        for names in (feed, node.output)
+    )
+    model = helper.make_model(
+        helper.make_graph([node], "one", inputs, outputs), opset_imports=opsets
+    )
+    return require("onnx.reference").ReferenceEvaluator(model).run(None, feed)

@@ -1,31 +1,100 @@
-"""Refuses an initial state or lengths stored in an ONNX model, for which a Stack has no place.
+"""Reads the initial state of an ONNX node, and checks its lengths.
 
-Exports with a dynamic batch build the state from the input's shape, so it cannot simply be
-evaluated. It is followed back instead, through the operators that only move values about.
+Either may be fed when the model runs, in which case it is the caller's to pass to ``apply``. It may
+also be stored in the model. Exports with a dynamic batch spread a stored value over the input's
+rows, so telling the two cases apart means following the value back through the graph.
 """
 
 import numpy as np
 
-from jaxrnn.interop._onnx_graph import Fed, Node, Scope, attributes, bodies
+from jaxrnn.interop._onnx_graph import (
+    FREE_SIZES,
+    Fed,
+    Node,
+    Scope,
+    attributes,
+    bodies,
+    measured,
+    sizes,
+)
 from jaxrnn.interop._peers import require
+from jaxrnn.interop._warnings import warn
+from jaxrnn.interop._weights import listing
 
 _SHAPING = ("Expand", "Flatten", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze")
 _CUTTING = ("SequenceAt", "Slice", "Split", "SplitToSequence")
 _COPYING = ("Cast", "CastLike", "Identity")
+_PICKING = ("Compress", "Gather", "GatherElements", "GatherND")
 _ZERO_IF_FIRST_IS = ("Div", "Gather", "Neg", "ReduceMean", "ReduceSum", "Relu", "Tanh")
 
 
-def check_initial_state(scope: Scope, name: str, what: str) -> None:
-    """Raises unless the state is zero, or is computed from the model's inputs."""
+def read_initial_state(
+    scope: Scope, name: str, shape: tuple[int, int], batch_axis: int, what: str
+) -> np.ndarray | None:
+    """Returns the stored state that all rows start from, or ``None`` if it is zero or is fed.
+
+    ``shape`` is the result's, ``(directions, hidden_size)``.
+    """
+    scope = _without_reordering(scope, name, what)
     try:
         stored = _stored_part(scope, name, what)
     except RecursionError:
         raise ValueError(f"{what} cannot be traced: {name!r} is computed in a cycle.") from None
-    if stored:
+    if not stored:
+        return None
+    advice = "Make it an input of the graph, and pass it to apply as initial_carry."
+    samples = scope.samples(name, what)
+    if not samples:
         raise ValueError(
-            f"{what} is a stored initial state that is not zero (from {stored!r}), and a Stack "
-            "starts from zero. Make it an input of the graph, and pass it as initial_carry."
+            f"{what} is a stored initial state that is not zero (from {stored!r}), but its value "
+            f"also depends on {listing(scope.fed(name))}, of which the graph states too little. "
+            + advice
         )
+    for sample in samples:
+        if sample.ndim != 3 or tuple(np.delete(sample.shape, batch_axis)) != shape:
+            wanted = (*shape[:batch_axis], "batch", *shape[batch_axis:])
+            raise ValueError(
+                f"{what} is a stored initial state, and must have shape {wanted}, got "
+                f"{sample.shape}."
+            )
+    rows = np.concatenate([np.moveaxis(sample, batch_axis, 0) for sample in samples])
+    if not _is_constant_along(rows, 0):
+        raise ValueError(
+            f"{what} is a stored initial state that differs from row to row of the batch, while "
+            f"a Stack's parameters hold one start for all rows. {advice}"
+        )
+    return rows[0]
+
+
+def _is_constant_along(array: np.ndarray, axis: int) -> bool:
+    return array.size > 0 and bool(np.all(array == array.take([0], axis)))
+
+
+def _without_reordering(scope: Scope, name: str, what: str) -> Scope:
+    """Fixes the run-time indices of each ``Gather`` that chooses among equal stored rows.
+
+    PyTorch sorts the state of a packed batch by length in this way, which changes no value.
+    """
+    gathers = {
+        output: node
+        for output, node in scope.sources(name, measured).items()
+        if getattr(node, "op_type", "") == "Gather" and scope.fed(node.input[1], measured)
+    }
+    for output, node in sorted(gathers.items(), key=lambda pair: len(scope.sources(pair[0]))):
+        data, indices = node.input
+        axis = attributes(node).get("axis", 0)
+        try:
+            samples = scope.samples(data, what)
+        except ValueError:
+            continue  # left as a choice made at run time, which is reported if it matters
+        if samples and all(_is_constant_along(sample, axis) for sample in samples):
+            shape = scope.declared_shape(indices)
+            first = np.zeros([size or 1 for size in ([1] if shape is None else shape)], np.int64)
+            fixed = require("onnx").helper.make_node(
+                "Gather", [data, output + "@"], [output], axis=axis
+            )
+            scope = scope.given({output + "@": first, output: fixed})
+    return scope
 
 
 def _stored_part(scope: Scope, name: str, what: str) -> str | None:
@@ -45,7 +114,13 @@ def _stored_part(scope: Scope, name: str, what: str) -> str | None:
     else:
         parts = [(scope, operand) for operand in _moved(source)]
     if not parts:
-        if scope.fed(name, through_shapes=False):
+        if scope.fed(name, measured, sizes):
+            if source.op_type in _PICKING and (table := _stored_part(scope, source.input[0], what)):
+                warn(
+                    f"{what} is picked from the stored {table!r} by "
+                    f"{listing(scope.fed(name, measured))} when the model runs, so it is not "
+                    "imported. Pass it to apply as initial_carry."
+                )
             return None  # another layer's result, which the caller passes as initial_carry
         if source.op_type in ("Mul", "MatMul"):
             return name if all(_stored_part(scope, v, what) for v in source.input) else None
@@ -65,13 +140,33 @@ def _moved(node: Node) -> list[str]:
     return node.input[1:] if node.op_type == "Where" else []
 
 
-def check_lengths(scope: Scope, name: str, steps: int | None, what: str) -> None:
-    """Raises if stored lengths cut a row short. Fixed-size exports store the full length."""
-    if scope.fed(name):
+def check_lengths(scope: Scope, name: str, xs: str, time_axis: int, what: str) -> None:
+    """Raises if stored lengths may cut a row of ``xs`` short, since a Stack holds no lengths.
+
+    Exports for one fixed size store the full length, which changes nothing.
+    """
+    if scope.fed(name, measured, sizes):
         return
-    lengths = scope.evaluate(name, what)
-    if np.any(lengths != (steps or lengths.max(initial=0))):
-        raise ValueError(
-            f"{what} is stored in the model, as {lengths.tolist()}, and a Stack holds no lengths. "
-            "Make it an input of the graph, and pass it as seq_lengths."
+    shape, samples = scope.declared_shape(xs), scope.samples(name, what)
+    steps = shape[time_axis] if shape and len(shape) == 3 else None
+    if samples and all(np.all(v == (steps or n)) for v, n in zip(samples, FREE_SIZES, strict=True)):
+        return
+    if scope.fed(name, sizes):
+        if samples:
+            warn(
+                f"{what} is computed from shapes, and may be less than the number of steps. If it "
+                "is, pass it to apply as seq_lengths."
+            )
+        return
+    stored = f"{what} is stored in the model" + (f", as {samples[0].tolist()}" if samples else "")
+    is_unstated_input = shape is None and isinstance(scope.values.get(xs), Fed)
+    if is_unstated_input and samples and np.unique(samples).size == 1:
+        warn(
+            f"{stored}, and the graph does not state the shape of {xs!r}. The imported network "
+            "runs every step that it is given, so pass seq_lengths to apply for a longer input."
         )
+        return
+    raise ValueError(
+        f"{stored}, while {xs!r} has {steps or 'an unknown number of'} steps, and a Stack holds no "
+        "lengths. Make it an input of the graph, and pass it to apply as seq_lengths."
+    )

@@ -1,28 +1,20 @@
 """Imports PyTorch's recurrent layers, and paddle.nn's, which store the same arrays."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
-
-import jax
-import numpy as np
 
 from jaxrnn.cells import GRUCell, LSTMCell, SimpleCell
 from jaxrnn.cells._dense import Params
 from jaxrnn.interop._activations import STANDARD
 from jaxrnn.interop._layout import GATES, BuiltIn, Imported, cell_params, stack_params
 from jaxrnn.interop._peers import comes_from
-from jaxrnn.interop._torch_module import read_module
-from jaxrnn.interop._weights import Weights, as_array, flatten, listing
+from jaxrnn.interop._torch_dropped import without_dropout
+from jaxrnn.interop._torch_module import Layer, read_module
+from jaxrnn.interop._torch_quantised import is_quantised, widen
+from jaxrnn.interop._torch_state import NAME, select
+from jaxrnn.interop._warnings import warn_of_widening
+from jaxrnn.interop._weights import Weights, flatten
 from jaxrnn.recurrence import Stack
-
-_STEM = r"(?P<stem>weight_(?:ih|hh|hr)|bias_(?:ih|hh))"
-_NAME = re.compile(_STEM + r"(?:_l(?P<layer>\d+)(?P<reverse>_reverse)?)?")
-# paddle.nn lists each weight a second time, under the cell that owns it.
-_PADDLE_CELL = r"(?P<layer>\d+)\.cell(?:_fw|(?P<reverse>_bw))?\."
-_PADDLE_NAME = re.compile(_PADDLE_CELL + _STEM)
-_QUANTISED = re.compile(r"_all_weight_values|_packed_weight_(ih|hh)")
-_REWRITTEN = re.compile(rf"parametrizations\.{_STEM}|(weight|bias)_(ih|hh|hr)\w*_(orig|g|v|raw)$")
 
 
 def from_torch(
@@ -34,6 +26,10 @@ def from_torch(
     keep their floating type, and the conversion can be differentiated. A state dict of arrays
     needs no PyTorch.
 
+    A weight-dropped layer is imported as it runs in evaluation. Dynamically quantised weights
+    are widened to floats, with a warning. A module's hooks are not imported, and a warning names
+    each one.
+
     Args:
         module_or_state_dict: A module, or a mapping of tensors, NumPy arrays or JAX arrays.
         prefix: Where the layer is in a larger model, such as ``"encoder.rnn"``. The trailing dot
@@ -44,17 +40,15 @@ def from_torch(
     Returns:
         ``(net, params)``: a :class:`~jaxrnn.Stack` and its parameters.
     """
-    source, dropout = module_or_state_dict, 0.0
+    source = module_or_state_dict
     if nonlinearity not in ("tanh", "relu"):
         raise ValueError(f"nonlinearity must be 'tanh' or 'relu', got {nonlinearity!r}.")
     if not isinstance(prefix, str):
         raise ValueError(f"prefix must be a string such as 'encoder.rnn.', got {prefix!r}.")
     if isinstance(source, Mapping):
-        values, prefix = _select(flatten(source), prefix)
-        owner = "the state dict"
+        layer, owner = Layer(*select(flatten(source), prefix), nonlinearity), "the state dict"
     elif comes_from("torch", source) and hasattr(source, "named_modules"):
-        values, nonlinearity, dropout = read_module(source, prefix)
-        owner, prefix = "the module", prefix and prefix.removesuffix(".") + "."
+        layer, owner = read_module(source, prefix), "the module"
     else:
         raise ValueError(
             "module_or_state_dict must be a torch.nn.Module or a mapping of arrays, got "
@@ -62,8 +56,13 @@ def from_torch(
             "with torch.load(path, weights_only=True)."
         )
 
+    values, prefix, nonlinearity, dropout, bidirectional = layer
+    if is_quantised(values):
+        values = widen(values, prefix, bidirectional)
+        warn_of_widening(f"{owner} at {prefix!r}" if prefix else owner)
+    values = without_dropout(values, prefix)
     weights = Weights(values, owner, prefix)
-    found = [match for name in values if (match := _NAME.fullmatch(name))]
+    found = [match for name in values if (match := NAME.fullmatch(name))]
     numbers = [int(match["layer"]) for match in found if match["layer"]]
     directions = ("", "_reverse") if any(match["reverse"] for match in found) else ("",)
     cell = _cell(weights, {m["stem"] for m in found}, "_l0" if numbers else "", nonlinearity)
@@ -77,54 +76,6 @@ def from_torch(
     weights.finish()
     net = Stack(cell, num_layers=len(layers), bidirectional=len(directions) == 2, dropout=dropout)
     return net, stack_params(layers)
-
-
-def _select(state: dict[str, Any], prefix: str) -> tuple[dict[str, Any], str]:
-    """Returns the weights under ``prefix`` by PyTorch's names, and the prefix as it was found."""
-    for start in (prefix, prefix + "."):
-        values = {key[len(start) :]: v for key, v in state.items() if key.startswith(start)}
-        _refuse_rewritten(values, start)
-        if any(_NAME.fullmatch(key) or _PADDLE_NAME.fullmatch(key) for key in values):
-            return _without_paddle_names(values, start), start
-    ending = re.compile(rf"({_PADDLE_CELL})?weight_(ih|hh)(_l0)?$")
-    quantised = list(filter(_QUANTISED.search, state))
-    ends = (ending.search(key) for key in state if key not in quantised)
-    working = dict.fromkeys(end.string[: end.start()] for end in ends if end)
-    if working:
-        detail = f"Prefixes that would work: {listing(working)}."
-    elif quantised:
-        detail = f"Its recurrent weights are quantised: {listing(quantised)}."
-    else:
-        detail = f"No prefix would work; its keys are {listing(state)}."
-    raise ValueError(
-        f"The state dict has no weight_ih_l0 or weight_ih under prefix={prefix!r}. {detail}"
-    )
-
-
-def _refuse_rewritten(values: dict[str, Any], prefix: str) -> None:
-    """Raises if the layer at ``prefix`` stores something other than its weights."""
-    if keys := [prefix + key for key in values if _QUANTISED.match(key)]:
-        raise ValueError(f"The weights {listing(keys)} are quantised; import the floating model.")
-    if keys := [prefix + key for key in values if _REWRITTEN.match(key)]:
-        raise ValueError(
-            f"The entries {listing(keys)} belong to a pruned, normalised or parametrised weight, "
-            "whose formula a state dict does not record. Pass the module itself."
-        )
-
-
-def _without_paddle_names(values: dict[str, Any], prefix: str) -> dict[str, Any]:
-    plain = {key: value for key, value in values.items() if not _PADDLE_NAME.fullmatch(key)}
-    for key, value in values.items():
-        if match := _PADDLE_NAME.fullmatch(key):
-            name = f"{match['stem']}_l{match['layer']}{'_reverse' if match['reverse'] else ''}"
-            pair = as_array(prefix + name, plain.setdefault(name, value)), as_array(key, value)
-            traced = any(isinstance(array, jax.core.Tracer) for array in pair)  # pyright: ignore[reportAttributeAccessIssue]
-            if not traced and not np.array_equal(*pair, equal_nan=True):
-                raise ValueError(
-                    f"{prefix + key!r} and {prefix + name!r} are paddle.nn's two names for one "
-                    "weight, but hold different values."
-                )
-    return plain
 
 
 def _cell(weights: Weights, stems: set[str], suffix: str, nonlinearity: str) -> BuiltIn:

@@ -29,25 +29,40 @@ def flatten(tree: Mapping[Any, Any], separator: str = ".") -> dict[str, Any]:
     return leaves
 
 
+def to_numpy(name: str, value: Any) -> np.ndarray:
+    """Copies any framework's array."""
+    if comes_from("torch", value) and hasattr(value, "detach"):
+        return _from_tensor(name, value)
+    if not hasattr(value, "__array__"):
+        raise ValueError(f"{name} must be an array, got {type(value).__name__}.")
+    return np.asarray(value).copy()
+
+
 def as_array(name: str, value: Any) -> Array:
     """Makes a JAX array of the same floating type, sharing no memory with a mutable ``value``."""
-    if comes_from("torch", value) and hasattr(value, "detach"):
-        value = _from_tensor(name, value)
-    elif not isinstance(value, jax.Array):
-        if not hasattr(value, "__array__"):
-            raise ValueError(f"{name} must be an array, got {type(value).__name__}.")
-        value = np.asarray(value).copy()
+    if not isinstance(value, jax.Array):
+        value = to_numpy(name, value)
     if not jnp.issubdtype(value.dtype, jnp.floating) or value.dtype.itemsize < 2:
         raise ValueError(
             f"{name} must be float16, bfloat16, float32 or float64, got {value.dtype}. "
-            "Quantised weights cannot be imported."
+            "Quantised weights cannot be widened without their scales."
         )
     return jnp.asarray(value)
 
 
+def differ(name: str, first: Any, second: Any) -> bool:
+    """Whether two copies of one weight are known to hold different values."""
+    pair = as_array(repr(name), first), as_array(repr(name), second)
+    traced = any(isinstance(array, jax.core.Tracer) for array in pair)  # pyright: ignore[reportAttributeAccessIssue]
+    return not traced and not np.array_equal(*pair, equal_nan=True)
+
+
 def _from_tensor(name: str, tensor: Any) -> np.ndarray:
     if tensor.is_quantized or tensor.element_size() < 2:
-        raise ValueError(f"{name} is quantised ({tensor.dtype}); import the floating model.")
+        raise ValueError(
+            f"{name} is quantised ({tensor.dtype}), and cannot be widened without its scale. "
+            "Import the floating model."
+        )
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device and holds no values; load them first.")
     tensor = tensor.detach().cpu().to_dense()

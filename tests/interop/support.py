@@ -54,6 +54,17 @@ def normal(rng, *shape, scale=0.5):
     return (scale * rng.standard_normal(shape)).astype(np.float32)
 
 
+def drawn(net, width=5, learned_start=False):
+    """Parameters of which none is zero."""
+    rng, shapes = (
+        np.random.default_rng(0),
+        jax.eval_shape(lambda: net.init(jax.random.key(0), width)),
+    )
+    if learned_start:
+        shapes["initial_carry"] = jax.eval_shape(lambda: net.initial_carry(()))
+    return jax.tree.map(lambda leaf: normal(rng, *leaf.shape), shapes)
+
+
 def assert_close(got, want):
     """Two float32 computations, held to the float32 recordings' bound."""
     got, want = jax.tree.leaves(got), jax.tree.leaves(want)
@@ -68,6 +79,13 @@ def assert_same_import(got, want):
     assert jax.tree.structure(got[1]) == jax.tree.structure(want[1])
     for g, w in zip(jax.tree.leaves(got[1]), jax.tree.leaves(want[1]), strict=True):
         np.testing.assert_array_equal(g, w, strict=True)
+
+
+def assert_within_rounding(got, want, levels):
+    """Each weight is within half a step of a grid of ``levels`` steps over the largest range."""
+    assert got[0] == want[0]
+    bound = max(np.abs(leaf).max() for leaf in jax.tree.leaves(want[1])) / levels
+    jax.tree.map(lambda g, w: np.testing.assert_allclose(g, w, rtol=0, atol=bound), got[1], want[1])
 
 
 def assert_runs_on_the_kernel(net, params):

@@ -3,8 +3,11 @@
 import jax.numpy as jnp
 import numpy as np
 import onnxruntime
+import torch
 from onnx import TensorProto, helper, numpy_helper
+from onnx.helper import make_node as node
 
+from jaxrnn import interop
 from tests.interop import support
 
 INPUTS = ("X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P")
@@ -13,6 +16,10 @@ GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 
 def value(name, dtype=TensorProto.FLOAT):
     return helper.make_tensor_value_info(name, dtype, None)
+
+
+def stated(name, *shape):
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
 
 
 def graph(nodes, stored=None, inputs=(), outputs=("Y",)):
@@ -33,9 +40,9 @@ def model(nodes, stored=None, inputs=("X",), outputs=("Y",), **options):
 def single_node(op, stored, fed=("X",), **attrs):
     names = [name if name in stored or name in fed else "" for name in INPUTS]
     outputs = ["Y", "Y_h", "Y_c"][: 3 if op == "LSTM" else 2]
-    node = helper.make_node(op, names[: 8 if op == "LSTM" else 6], outputs, **attrs)
+    only = node(op, names[: 8 if op == "LSTM" else 6], outputs, **attrs)
     fed = [value(name, TensorProto.INT32) if name == "sequence_lens" else name for name in fed]
-    return model([node], stored, fed, outputs)
+    return model([only], stored, fed, outputs)
 
 
 def weights(op="GRU", directions=1, width=5, hidden=6, seed=0):
@@ -64,3 +71,57 @@ def run_ours(net, params, feed, layout=0):
         states = [jnp.where(lengths[None, :, None] > 0, state, 0) for state in states]
     states = dict(zip(("Y_h", "Y_c"), map(swap, states), strict=False))
     return {"Y": ys if layout else ys.swapaxes(1, 2)} | states
+
+
+STORED = weights()
+FLAG, COUNT = value("flag", TensorProto.BOOL), value("count", TensorProto.INT64)
+
+
+def gru(w="W", state="", output="Y", **options):
+    return node("GRU", ["X", w, "R", "B", "", state], [output], hidden_size=6, **options)
+
+
+def constant(name, array):
+    return node("Constant", [], [name], value=numpy_helper.from_array(np.asarray(array)))
+
+
+def branches(output, then, otherwise, condition="flag"):
+    """An If node whose branches are lists of nodes, or graphs."""
+    then, otherwise = (
+        graph(b, outputs=b[-1].output) if isinstance(b, list) else b for b in (then, otherwise)
+    )
+    return node("If", [condition], [output], then_branch=then, else_branch=otherwise)
+
+
+def loop(body_nodes, start):
+    """A Loop with one state, which the body reads as "state" and hands on as "next"."""
+    body = graph(body_nodes, inputs=[COUNT, FLAG, "state"], outputs=[FLAG, "next", "Y"])
+    return node("Loop", ["", "", start], ["last", "all"], body=body)
+
+
+def assert_is_the_plain_gru(source, **options):
+    want = interop.from_onnx(single_node("GRU", STORED))
+    support.assert_same_import(interop.from_onnx(source, **options), want)
+
+
+SKIP = [node("Identity", ["X"], ["skipped"])]
+
+
+class Tagger(torch.nn.Module):
+    def __init__(self, rnn, start=None):
+        super().__init__()
+        self.rnn, self.start = rnn, start
+
+    def forward(self, xs):
+        start = None if self.start is None else self.start.expand(-1, xs.shape[1], -1).contiguous()
+        return self.rnn(xs, start)[0]
+
+
+def export(module, path, dynamo, **options):
+    if dynamo:
+        options |= {"dynamic_shapes": ({1: "batch"},), "verbose": False}
+    else:
+        options |= {"dynamic_axes": {"X": {0: "time", 1: "batch"}}}
+    example = (torch.zeros(4, 2, 5),)
+    torch.onnx.export(module.eval(), example, path, input_names=["X"], dynamo=dynamo, **options)
+    return path

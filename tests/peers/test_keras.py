@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 
 from jaxrnn import GRUCell, LSTMCell, Stack, interop
-from jaxrnn.interop._keras import _ACTIVATIONS
+from jaxrnn.interop._keras import _ACTIVATIONS, _OPS
 from tests import recordings
 from tests.interop import support
 
@@ -98,13 +98,30 @@ def test_random_layer(seed):
     assert_computes_the_same(built(layer, width, seed), width, masked=True)
 
 
-@pytest.mark.parametrize("name", [*_ACTIVATIONS, "swish", None])
-def test_activation(name):
-    cell = built(layers.SimpleRNNCell(6, activation=name))
+@pytest.mark.parametrize(
+    "activation",
+    [*_ACTIVATIONS, "swish", None, *(getattr(keras.ops, n) for n in _OPS if hasattr(keras.ops, n))],
+)
+def test_activation(activation):
+    cell = built(layers.SimpleRNNCell(6, activation=activation))
     net, _ = interop.from_keras(cell)
     xs = jnp.linspace(-8, 8, 161)
     support.assert_close(net.cell.activation(xs), cell.activation(xs))
     support.assert_same_import(interop.from_keras(cell), interop.from_keras(cell))
+
+
+def test_the_gelu_of_keras_ops_is_the_approximate_one():
+    layer = built(layers.SimpleRNN(6, activation=keras.ops.gelu, **SEQUENCES))
+    assert assert_computes_the_same(layer).cell.activation is jax.nn.gelu
+
+
+@pytest.mark.parametrize("zero_output_for_mask", [False, True])
+def test_the_last_output_of_a_padded_row(zero_output_for_mask):
+    layer = built(layers.GRU(6, zero_output_for_mask=zero_output_for_mask))
+    xs, mask = support.normal(np.random.default_rng(2), 3, 6, 5), np.tri(3, 6, 3, dtype=bool)
+    net, params = interop.from_keras(layer)
+    (h,), ys = net.apply(params, xs, mask=mask)
+    support.assert_close(ys[:, -1] if zero_output_for_mask else h, layer(xs, mask=mask))
 
 
 def test_custom_backward_layer():
@@ -158,12 +175,18 @@ class Doubling(layers.GRUCell):
         return super().call(2 * inputs, states)
 
 
+class StartingFromOnes(layers.GRU):
+    def get_initial_state(self, batch_size):
+        return [keras.ops.ones((batch_size, self.units))]
+
+
 def with_extra_weight():
     layer = layers.GRU(6, name="gru")
     layer.add_weight((6,), name="start")
     return layer
 
 
+@functools.wraps(keras.activations.tanh)
 def tanh(x):
     return 2 * x
 
@@ -177,6 +200,7 @@ def tanh(x):
         (lambda: layers.Bidirectional(layers.GRU(6), None), "merge_mode.*got None"),
         (lambda: layers.RNN([layers.GRUCell(6), layers.GRUCell(4)]), "cells that differ"),
         (lambda: layers.RNN(Doubling(6)), "got Doubling"),
+        (lambda: StartingFromOnes(6), "get_initial_state, got StartingFromOnes"),
         (with_extra_weight, "Left-over.*start'"),
         (lambda: keras.Sequential([layers.GRU(6, name="core")]), "get_layer.*'core'"),
         (lambda: layers.Dense(6), "got Dense"),

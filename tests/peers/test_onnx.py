@@ -6,7 +6,6 @@ import importlib
 import jax
 import jax.numpy as jnp
 import numpy as np
-import onnx
 import pytest
 from onnx.backend.test.case import node as node_cases
 
@@ -72,6 +71,12 @@ def test_random_node(seed):
     assert_matches_onnxruntime(single_node(op, stored, feed, direction=direction, **attrs), feed)
 
 
+def test_an_rnn_may_list_a_value_for_each_direction():
+    attrs = {"activations": ["Tanh", "LeakyRelu"], "activation_alpha": [0.0, 0.3], "hidden_size": 6}
+    proto = single_node("RNN", weights("RNN", 2), direction="bidirectional", **attrs)
+    assert_matches_onnxruntime(proto, {"X": support.normal(np.random.default_rng(0), 3, 2, 5)})
+
+
 def activation(name, **attrs):
     proto = single_node("RNN", weights("RNN"), activations=[name], **attrs)
     net = interop.from_onnx(proto)[0]
@@ -115,17 +120,12 @@ def backend_cases():
 
 @pytest.mark.parametrize("case", backend_cases(), ids=lambda case: case.name)
 def test_backend_case(case):
-    proto, ((inputs, outputs),) = onnx.ModelProto(), case.data_sets
-    proto.CopyFrom(case.model)
-    (node,) = proto.graph.node
-    feed = dict(
-        zip([r for r, name in zip(INPUTS, node.input, strict=False) if name], inputs, strict=True)
-    )
-    for role in feed.keys() & set("WRBP"):  # the cases feed their weights at run time
-        name = node.input[INPUTS.index(role)]
-        proto.graph.initializer.append(onnx.numpy_helper.from_array(feed[role], name))
+    ((inputs, outputs),), (node,) = case.data_sets, case.model.graph.node
+    arrays = dict(zip([value.name for value in case.model.graph.input], inputs, strict=True))
+    feed = {role: arrays[name] for role, name in zip(INPUTS, node.input, strict=False) if name}
+    imported = interop.from_onnx(case.model, inputs=arrays)
     layout = any(attribute.name == "layout" and attribute.i for attribute in node.attribute)
-    got = run_ours(*interop.from_onnx(proto), feed, layout)
+    got = run_ours(*imported, feed, layout)
     roles = [role for role, name in zip(("Y", "Y_h", "Y_c"), node.output, strict=False) if name]
     support.assert_close([got[role] for role in roles], list(outputs))
 
@@ -164,7 +164,7 @@ def test_result_runs_on_the_kernel(op, attrs):
         ({"W": None}, {}, "'W' of GRU node 'Y' is missing"),
         ({"B": np.ones((1, 18), "f4")}, {}, r"'B'.*\(1, 36\), got \(1, 18\)"),
         ({"W": np.ones((1, 18, 5), "i1")}, {}, "'W'.*int8"),
-        ({"initial_h": np.ones((1, 2, 6), "f4")}, {}, "initial_h.*stored initial state"),
+        ({"initial_h": np.ones((1, 2, 7), "f4")}, {}, r"initial_h.*\(1, 2, 7\)"),
         ({"sequence_lens": np.int32([3, 1])}, {}, r"sequence_lens.*stored.*\[3, 1\]"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Where models keep their nodes, weights and initial states."""
+"""Where models keep their nodes and weights."""
 
 import pickle
 import re
@@ -9,44 +9,25 @@ import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 from onnx.helper import make_node as node
-from onnxruntime.quantization import quantize_dynamic
 
 from jaxrnn import interop
 from tests.interop import support
-from tests.peers.onnx_support import graph, model, run_theirs, single_node, value, weights
+from tests.peers.onnx_support import (
+    SKIP,
+    STORED,
+    Tagger,
+    assert_is_the_plain_gru,
+    branches,
+    constant,
+    export,
+    graph,
+    gru,
+    loop,
+    model,
+    run_theirs,
+    single_node,
+)
 
-STORED = weights()
-FLAG, COUNT = value("flag", TensorProto.BOOL), value("count", TensorProto.INT64)
-
-
-def gru(w="W", state="", output="Y", **options):
-    return node("GRU", ["X", w, "R", "B", "", state], [output], hidden_size=6, **options)
-
-
-def constant(name, array):
-    return node("Constant", [], [name], value=numpy_helper.from_array(np.asarray(array)))
-
-
-def branches(output, then, otherwise, condition="flag"):
-    """An If node whose branches are lists of nodes, or graphs."""
-    then, otherwise = (
-        graph(b, outputs=b[-1].output) if isinstance(b, list) else b for b in (then, otherwise)
-    )
-    return node("If", [condition], [output], then_branch=then, else_branch=otherwise)
-
-
-def loop(body_nodes, start):
-    """A Loop with one state, which the body reads as "state" and hands on as "next"."""
-    body = graph(body_nodes, inputs=[COUNT, FLAG, "state"], outputs=[FLAG, "next", "Y"])
-    return node("Loop", ["", "", start], ["last", "all"], body=body)
-
-
-def assert_is_the_plain_gru(source, **options):
-    want = interop.from_onnx(single_node("GRU", STORED))
-    support.assert_same_import(interop.from_onnx(source, **options), want)
-
-
-SKIP = [node("Identity", ["X"], ["skipped"])]
 PLACES = {
     "constant": model([*(constant(k, v) for k, v in STORED.items()), gru()]),
     "overridable": model([gru()], STORED, inputs=["X", "W"]),
@@ -163,52 +144,22 @@ def test_several_nodes_are_listed_and_chosen():
         assert_is_the_plain_gru(proto, node=name)
 
 
-def starts(fill):
-    """Ways to start from ``fill`` everywhere, as the nodes of a model."""
-    shape, expand = node("Shape", ["X"], ["shape"]), node("Expand", ["fill", "shape"], ["wide"])
-    filled = node("ConstantOfShape", ["shape"], ["h"], value=numpy_helper.from_array(fill.ravel()))
-    ways = {
-        "stored": [node("Identity", ["fill"], ["h"])],
-        "constant of shape": [shape, filled],
-        "expand": [shape, expand, node("Transpose", ["wide"], ["h"])],
-        "tile by an input": [node("Tile", ["fill", "count"], ["h"])],
-        "scaled": [shape, expand, node("Mul", ["wide", "B"], ["h"])],
-        "summed": [
-            shape,
-            expand,
-            node("ReduceSum", ["wide"], ["s"]),
-            node("Add", ["s", "s"], ["h"]),
-        ],
-        "beside an input": [node("Concat", ["X", "fill"], ["h"], axis=1)],
-        "where": [node("Where", ["flag", "fill", "X"], ["h"])],
-        "if": [shape, branches("h", SKIP, [expand])],
-    }
-    ways = {name: [*nodes, gru(state="h")] for name, nodes in ways.items()}
-    ways["loop"] = [loop([gru(state="state"), node("Neg", ["Y"], ["next"])], "fill")]
-    return ways
-
-
-@pytest.mark.parametrize("way", starts(np.zeros(1, "f4")))
-def test_stored_initial_state_must_be_zero(way):
-    def starting_from(fill):
-        return model(starts(fill)[way], STORED | {"fill": fill}, inputs=["X", FLAG, COUNT])
-
-    assert_is_the_plain_gru(starting_from(np.zeros((1, 1, 1), "f4")))
-    with pytest.raises(ValueError, match="initial_h of GRU node 'Y' is a stored initial state"):
-        interop.from_onnx(starting_from(np.full((1, 1, 1), 0.5, "f4")))
-
-
-def test_state_computed_from_the_input_is_the_callers():
-    bridge = [node("MatMul", ["X", "R"], ["product"]), node("Add", ["product", "B"], ["h"])]
-    assert_is_the_plain_gru(model([*bridge, gru(state="h")], STORED))
-
-
-def test_stored_lengths_must_be_full():
-    proto = single_node("GRU", STORED | {"sequence_lens": np.int32([4, 4])})
-    assert_is_the_plain_gru(proto)
-    proto.graph.input[0].CopyFrom(helper.make_tensor_value_info("X", TensorProto.FLOAT, [5, 2, 5]))
-    with pytest.raises(ValueError, match="sequence_lens of GRU node 'Y' is stored"):
+def test_weights_fed_at_run_time():
+    proto = single_node("GRU", {"W": -STORED["W"]}, ["X", *STORED])
+    assert_is_the_plain_gru(proto, inputs=STORED)
+    with pytest.raises(ValueError, match=r"'R' of GRU node 'Y' is not stored.*inputs=\{name"):
         interop.from_onnx(proto)
+    with pytest.raises(ValueError, match="inputs has 'w', but the graph's inputs are 'X', 'W'"):
+        interop.from_onnx(proto, inputs={"w": STORED["W"]})
+    with pytest.raises(ValueError, match=r"inputs must map the names.*got list"):
+        interop.from_onnx(proto, inputs=[*STORED.values()])
+
+
+def test_a_recurrence_written_as_a_loop_is_named():
+    step = [node("MatMul", ["state", "R"], ["Y"]), node("Tanh", ["Y"], ["next"])]
+    with pytest.raises(ValueError, match="inside the Loop node 'last', as tf2onnx") as error:
+        interop.from_onnx(model([loop(step, "X")], STORED, producer_name="tf2onnx"))
+    assert "PyTorch" not in str(error.value)
 
 
 @pytest.mark.parametrize(
@@ -219,7 +170,6 @@ def test_stored_lengths_must_be_full():
         ([loop([gru("state"), node("Neg", ["state"], ["next"])], "W")], "not stored.*'state'"),
         ([node("Mystery", ["W"], ["V"], domain="local"), gru("V")], "cannot be computed.*Mystery"),
         ([node("Neg", ["V"], ["V"]), gru("V")], "cannot be computed.*cycle"),
-        ([node("DequantizeLinear", ["W", "B"], ["V"]), gru("V")], "quantised.*DequantizeLinear"),
         ([gru(domain="local")], "from domain 'local'"),
         ([node("GRU", ["X", "W", "R", "", "", "", "B"], ["Y"])], "left-over inputs.*'B'"),
         (SKIP, "no LSTM, GRU or RNN node"),
@@ -242,26 +192,6 @@ def test_other_arguments(tmp_path):
         interop.from_onnx(tmp_path / "absent.onnx")
     with pytest.raises(ValueError, match=r"onnx\.ModelProto or a path, got dict"):
         interop.from_onnx({})
-
-
-class Tagger(torch.nn.Module):
-    def __init__(self, rnn, start=None):
-        super().__init__()
-        self.rnn, self.start = rnn, start
-
-    def forward(self, xs):
-        start = None if self.start is None else self.start.expand(-1, xs.shape[1], -1).contiguous()
-        return self.rnn(xs, start)[0]
-
-
-def export(module, path, dynamo, **options):
-    if dynamo:
-        options |= {"dynamic_shapes": ({1: "batch"},), "verbose": False}
-    else:
-        options |= {"dynamic_axes": {"X": {0: "time", 1: "batch"}}}
-    example = (torch.zeros(4, 2, 5),)
-    torch.onnx.export(module.eval(), example, path, input_names=["X"], dynamo=dynamo, **options)
-    return path
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -290,19 +220,3 @@ def test_pytorch_export_layer_by_layer(kind, options, exporter, tmp_path):
         _, ys = net.apply(params, ys, time_major=True)
     support.assert_close(ys, module(torch.from_numpy(xs)).detach())
     support.assert_close(ys, run_theirs(onnx.load(path), {"X": xs}))
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("dynamo", [False, True])
-def test_pytorch_export_of_a_learned_start_is_refused(dynamo, tmp_path):
-    module = Tagger(torch.nn.GRU(5, 6), torch.nn.Parameter(torch.ones(1, 1, 6)))
-    with pytest.raises(ValueError, match=r"initial_h.*stored initial state that is not zero"):
-        interop.from_onnx(export(module, tmp_path / "model.onnx", dynamo))
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_onnxruntime_quantisation_is_refused(tmp_path):
-    path = export(Tagger(torch.nn.LSTM(5, 6)), tmp_path / "model.onnx", dynamo=False)
-    quantize_dynamic(path, tmp_path / "small.onnx")
-    with pytest.raises(ValueError, match=r"DynamicQuantizeLSTM node '.*' is quantised"):
-        interop.from_onnx(tmp_path / "small.onnx")

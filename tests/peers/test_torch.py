@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from jaxrnn import GRUCell, LSTMCell, SimpleCell, Stack, interop
 from tests import recordings
 from tests.interop import support
+from tests.interop.support import drawn
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported")
 
@@ -142,14 +143,57 @@ def test_rewritten_weights_are_read_fresh(rewrite):
         interop.from_torch(module.state_dict())
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.LSTMCell])
-def test_quantised_modules_are_refused(kind):
-    model = torch.ao.quantization.quantize_dynamic(nn.ModuleDict({"rnn": kind(5, 6)}), {kind})
-    for source in (model, model.state_dict()):
-        for prefix in ("", "rnn"):
-            with pytest.raises(ValueError, match=r"(?i)quantised.*'rnn\.|'rnn\..*quantised"):
-                interop.from_torch(source, prefix=prefix)
+@pytest.mark.parametrize("rewrite", [parametrizations.spectral_norm, nn.utils.spectral_norm])
+def test_a_module_in_training_is_left_as_it_was(rewrite):
+    module = rewrite(nn.GRU(5, 6), "weight_hh_l0")
+    with torch.no_grad():  # so that a power iteration would have somewhere to go
+        for parameter in module.parameters():
+            parameter.normal_()
+    before = {name: value.clone() for name, value in module.state_dict().items()}
+    imported = interop.from_torch(module)
+    torch.testing.assert_close(dict(module.state_dict()), before, rtol=0, atol=0)
+    assert all(part.training for part in module.modules())
+    assert_computes_the_same(module.eval(), *imported)
+
+
+def make_plain(module, name, value):
+    """Replaces a parameter by a tensor that no state dict lists."""
+    delattr(module, name)
+    setattr(module, name, value)
+
+
+def test_biases_replaced_by_plain_tensors():
+    module = nn.GRU(5, 6)
+    for name in ("bias_ih_l0", "bias_hh_l0"):
+        make_plain(module, name, torch.randn(18))
+    assert_computes_the_same(module, *interop.from_torch(module))
+
+
+def double(module, arguments, *output):
+    return (2 * arguments[0],)
+
+
+@pytest.mark.parametrize("kind", ["forward pre-hook", "forward hook"])
+def test_a_hook_is_named(kind):
+    module = nn.LSTM(5, 6)
+    getattr(module, "register_" + kind.replace(" ", "_").replace("-", "_"))(double)
+    with pytest.warns(UserWarning, match=f"also runs the {kind} 'double'"):
+        interop.from_torch(module)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("raw_in_wrapper", [False, True])
+def test_a_weight_dropped_lstm(raw_in_wrapper):
+    module = nn.LSTM(5, 6)
+    wrapper, raw = nn.ModuleDict({"module": module}), module.weight_hh_l0
+    make_plain(module, "weight_hh_l0", raw.detach().clone())
+    (wrapper if raw_in_wrapper else module).register_parameter("weight_hh_l0_raw", raw)
+    imported = interop.from_torch(wrapper, prefix="module")
+    assert_computes_the_same(module, *imported)
+    support.assert_same_import(interop.from_torch(wrapper.state_dict(), prefix="module"), imported)
+    module.weight_hh_l0 = nn.functional.dropout(raw.detach(), 0.5)  # as a training step leaves it
+    with pytest.warns(UserWarning, match="'weight_hh_l0_raw' is imported"):
+        support.assert_same_import(interop.from_torch(wrapper, prefix="module"), imported)
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float32", "float64"])
@@ -203,11 +247,6 @@ def test_from_torch_refusals(make, message):
         interop.from_torch(make())
 
 
-def drawn(net):
-    rng, shapes = np.random.default_rng(0), jax.eval_shape(lambda: net.init(jax.random.key(0), 5))
-    return jax.tree.map(lambda leaf: support.normal(rng, *leaf.shape), shapes)
-
-
 @pytest.mark.parametrize(
     "cell",
     [
@@ -250,6 +289,8 @@ def test_to_torch_checks_the_parameters():
     one, two = Stack(GRUCell(6)), Stack(GRUCell(6), num_layers=2)
     with pytest.raises(ValueError, match=r"'layer_1\.forward\.input_kernel' of params is missing"):
         interop.to_torch(two, drawn(one))
+    with pytest.raises(ValueError, match=r"params\['initial_carry'\] is a learned start"):
+        interop.to_torch(one, drawn(one, learned_start=True))
     with pytest.raises(ValueError, match=r"Left-over.*'layer_1\."):
         interop.to_torch(one, drawn(two))
     with pytest.raises(ValueError, match=r"\(in_features, 18\), got \(5, 24\)"):

@@ -1,0 +1,185 @@
+"""Exported models against ``apply`` in onnxruntime, and back through ``from_onnx``."""
+
+import dataclasses
+import functools
+import re
+import runpy
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.quantization import quantize_dynamic
+
+import jaxrnn
+from jaxrnn import GRUCell, LSTMCell, SimpleCell, Stack, interop
+from jaxrnn.interop import _activations
+from jaxrnn.interop._onnx_operators import KNOWN_FUNCTIONS
+from tests import manual
+from tests.interop import support
+from tests.peers.onnx_support import run_theirs
+from tests.suite import quick_jit
+
+GATE_FUNCTIONS = [jax.nn.sigmoid, jax.nn.hard_sigmoid, _activations.HardSigmoid(0.3, 0.4)]
+FUNCTIONS = [jnp.tanh, jax.nn.relu, jax.nn.soft_sign, jax.nn.leaky_relu, _activations.Elu(0.7)]
+FUNCTIONS += [_activations.ScaledTanh(0.9, 0.6), _activations.Affine(0.5, 0.1)]
+
+
+def random_cell(rng, kind, features):
+    def pick(choices):
+        return choices[rng.integers(len(choices))]
+
+    options = {"use_bias": pick([True, True, False]), "clip": pick([None, 0.7])}
+    if kind is SimpleCell:
+        return kind(features, activation=pick(FUNCTIONS), **options)
+    options |= {"gate_activation": pick(GATE_FUNCTIONS), "candidate_activation": pick(FUNCTIONS)}
+    flags = ["reset_after"] if kind is GRUCell else ["peephole", "coupled"]
+    options |= {flag: pick([False, True]) for flag in flags}
+    return kind(
+        features, **options, **({"cell_activation": pick(FUNCTIONS)} if kind is LSTMCell else {})
+    )
+
+
+def random_stack(seed):
+    rng, kinds = np.random.default_rng(seed), [LSTMCell, GRUCell, SimpleCell]
+    options = [{}, {"reverse": True}, {"bidirectional": True}, {"bidirectional": True}][seed % 4]
+    if seed % 4 == 3:
+        options["backward_cell"] = random_cell(rng, kinds[rng.integers(3)], 3)
+    if "bidirectional" in options:
+        options["merge"] = ["concat", "sum", "mul", "mean"][seed // 4 % 4]
+    options |= {"num_layers": int(rng.integers(1, 3)), "residual": bool(rng.integers(2))}
+    options |= {"dropout": 0.1 * rng.integers(3), "weight_dropout": 0.1 * rng.integers(2)}
+    net = Stack(random_cell(rng, kinds[seed % 3], 3), **options)
+    flags = {"seq_lengths": bool(rng.random() < 0.7), "carry": bool(rng.integers(2))}
+    return net, support.drawn(net, 3, learned_start=rng.random() < 0.4), flags
+
+
+def assert_computes_the_same(net, params, batch=4, time=5, **flags):
+    model, rng = interop.to_onnx(net, params, **flags), np.random.default_rng(0)
+    onnx.checker.check_model(model, full_check=True)
+    assert {node.domain for node in model.graph.node} == {""}
+    xs = support.normal(rng, batch, time, len(params["layer_0"]["forward"]["input_kernel"]))
+    given = {"seq_lengths": None, "initial_carry": None}
+    if flags.get("seq_lengths"):
+        given["seq_lengths"] = np.int32([2, 5, 0, 1][:batch]).clip(0, time)
+        xs[np.arange(time) >= given["seq_lengths"][:, None]] = np.nan
+    if flags.get("carry"):
+        shapes = jax.eval_shape(lambda: net.initial_carry((batch,)))
+        given["initial_carry"] = jax.tree.map(lambda v: support.normal(rng, *v.shape), shapes)
+    arrays = jax.tree.leaves([xs, given["seq_lengths"], given["initial_carry"]])
+    got = run_theirs(model, dict(zip([v.name for v in model.graph.input], arrays, strict=True)))
+    carry, ys = quick_jit(functools.partial(net.apply, implementation="xla"))(params, xs, **given)
+    support.assert_close(list(got.values()), [ys, carry if flags.get("carry") else None])
+    return model
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_stack_in_onnxruntime(seed):
+    net, params, flags = random_stack(seed)
+    assert_computes_the_same(net, params, **flags)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_stack_there_and_back(seed):
+    net, params, flags = random_stack(seed)
+    model = onnx.load_from_string(interop.to_onnx(net, params, **flags).SerializeToString())
+    support.assert_same_import(interop.from_onnx(model), (net, params))
+
+
+@pytest.mark.parametrize("function", KNOWN_FUNCTIONS, ids=lambda function: function.__name__)
+def test_each_of_jaxs_activations(function):
+    weights = {"input_kernel": np.ones((1, 1), "f4"), "recurrent_kernel": np.ones((1, 1), "f4")}
+    net = Stack(SimpleCell(1, use_bias=False, activation=function))
+    model = interop.to_onnx(net, {"layer_0": {"forward": weights}})
+    xs = np.arange(-6, 6, 0.125, "f4").reshape(-1, 1, 1)
+    support.assert_close(run_theirs(model, {"xs": xs}), function(xs))
+    assert interop.from_onnx(model)[0] == net
+
+
+def test_inputs_and_outputs():
+    net = Stack(LSTMCell(3), bidirectional=True, backward_cell=GRUCell(2))
+    model = assert_computes_the_same(net, support.drawn(net), 1, 1, seq_lengths=True, carry=True)
+    leaves = ["carry_0_c", "carry_0_h", "carry_1_h"]
+    assert [v.name for v in model.graph.input] == ["xs", "seq_lengths", *leaves]
+    assert [v.name for v in model.graph.output] == ["ys", *(f"new_{name}" for name in leaves)]
+
+
+def test_a_chunk_of_no_steps_keeps_the_carry():
+    net = Stack(LSTMCell(3))
+    assert_computes_the_same(net, support.drawn(net), time=0, carry=True)
+
+
+def test_one_layer_is_read_from_the_graph_alone():
+    net = Stack(LSTMCell(3, peephole=True, clip=0.5), num_layers=2, bidirectional=True)
+    params = support.drawn(net, learned_start=True)
+    want = {"layer_0": params["layer_1"], "initial_carry": params["initial_carry"][2:]}
+    got = interop.from_onnx(interop.to_onnx(net, params), node="layer_1")
+    support.assert_same_import(got, (dataclasses.replace(net, num_layers=1), want))
+
+
+def test_the_record_is_not_trusted_once_the_graph_is_edited():
+    net = Stack(GRUCell(3), num_layers=2, bidirectional=True, merge="sum")
+    model = interop.to_onnx(net, support.drawn(net))
+    next(node for node in model.graph.node if node.op_type == "Add").op_type = "Sub"
+    with pytest.raises(ValueError, match=r"'layer_0' \(GRU\), 'layer_1' \(GRU\)"):
+        interop.from_onnx(model)
+
+
+def test_a_quantised_export_comes_back_whole(tmp_path):
+    net = Stack(LSTMCell(3, peephole=True), num_layers=2, bidirectional=True, merge="mean")
+    params = support.drawn(net)
+    quantize_dynamic(interop.to_onnx(net, params, carry=True), tmp_path / "small.onnx")
+    with pytest.warns(UserWarning, match="activations are no longer quantised"):
+        back, widened = interop.from_onnx(tmp_path / "small.onnx")
+    support.assert_within_rounding((back, widened), (net, params), 254)
+
+
+@pytest.mark.parametrize(("stored", "written"), [("bfloat16", "float32"), ("float64", "float64")])
+def test_floating_types(stored, written, x64):
+    net = Stack(GRUCell(3))
+    params = jax.tree.map(lambda v: jnp.asarray(v, stored), support.drawn(net, learned_start=True))
+    model = interop.to_onnx(net, params)
+    onnx.checker.check_model(model, full_check=True)
+    want = jax.tree.map(lambda v: v.astype(written), params)
+    support.assert_same_import(interop.from_onnx(model), (net, want))
+
+
+@pytest.mark.parametrize(
+    ("net", "message"),
+    [
+        (Stack(LSTMCell(6, projection=4)), r"net\.cell\.projection"),
+        (Stack(LSTMCell(6, cell_activation=jnp.sin)), r"net\.cell\.cell_activation.*'sin'"),
+        (Stack(SimpleCell(6, activation=jax.nn.gelu)), r"net\.cell\.activation.*'gelu'"),
+        (Stack(jaxrnn.MinGRUCell(6)), "got MinGRUCell"),
+        (Stack(type("Mine", (GRUCell,), {})(6)), "got Mine"),
+        (Stack(GRUCell(6), bidirectional=True, backward_cell=jaxrnn.LRUCell(6)), "backward_cell"),
+        (GRUCell(6), r"net must be a jaxrnn\.Stack"),
+    ],
+)
+def test_what_onnx_lacks_is_refused_by_name(net, message):
+    with pytest.raises(ValueError, match=message):
+        interop.to_onnx(net, {})
+
+
+def test_other_arguments_are_checked():
+    net = Stack(GRUCell(3))
+    params = support.drawn(net)
+    with pytest.raises(ValueError, match="seq_lengths must be True or False, got list"):
+        interop.to_onnx(net, params, seq_lengths=[3, 2])
+    with pytest.raises(ValueError, match=r"Left-over.*'head'"):
+        interop.to_onnx(net, params | {"head": np.ones(3)})
+    with pytest.raises(ValueError, match=r"params\['initial_carry'\] must hold.*\(3,\)"):
+        interop.to_onnx(net, params | {"initial_carry": (np.ones((2, 3)),)})
+
+
+def test_the_example(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(manual.ROOT / "examples")
+    monkeypatch.setattr("sys.argv", ["deploy_onnx.py", "--steps", "60"])
+    runpy.run_path(str(manual.ROOT / "examples/deploy_onnx.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    in_jax, exact, quantised = map(float, re.findall(r"accuracy ([\d.]+)%", printed))
+    assert in_jax == exact > 90 and abs(quantised - exact) < 2
+    large, small = map(int, re.findall(r"(\d+) kB", printed))
+    assert small < large / 3
+    assert float(re.findall(r"from JAX (\S+)", printed)[0]) < 1e-5  # about 100 roundings
