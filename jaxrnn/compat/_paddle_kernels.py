@@ -35,20 +35,21 @@ _clamped_sigmoid.defjvps(lambda tangent, y, x: tangent * (y * (1 - y)))
 
 
 def vsigmoid(x: ArrayLike) -> Array:
-    """The logistic function of ``x`` clamped to [-40, 13], so from 4.25e-18 to 0.99999774.
+    """Returns the logistic function of ``x``, after clamping ``x`` to [-40, 13].
 
-    Its derivative is ``y * (1 - y)`` everywhere, where the clamp acts too.
+    The result lies between 4.25e-18 and 0.99999774. Its derivative is ``y * (1 - y)`` everywhere,
+    even where the clamp acts.
     """
     return _widened(_clamped_sigmoid, floats("x", x))
 
 
 def vtanh(x: ArrayLike) -> Array:
-    """``2 * vsigmoid(2 * x) - 1``: a tanh that reaches -1, but stops at 0.99999548."""
+    """Returns ``2 * vsigmoid(2 * x) - 1``, a tanh that reaches -1 but stops at 0.99999548."""
     return _widened(lambda x: 2 * _clamped_sigmoid(2 * x) - 1, floats("x", x))
 
 
 def softmax(x: ArrayLike, axis: int = -1) -> Array:
-    """Normalises ``exp(x - max)`` along ``axis``, without the floor of Paddle's operator."""
+    """Returns the softmax along ``axis``. Unlike Paddle's operator, it clamps no scores."""
     x, axis = floats("x", x), check_integer("axis", axis)
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(f"axis must be one of the axes of x, of shape {x.shape}, got {axis}.")
@@ -92,8 +93,8 @@ def lstm_ctht(
             the new cell state.
         gate_activation: ``"sigmoid"`` for :func:`vsigmoid`, ``"tanh"`` for :func:`vtanh`,
             ``"relu"`` or ``"identity"``.
-        candidate_activation: Likewise, for g.
-        cell_activation: Likewise, for the new cell state.
+        candidate_activation: One of the same names, for the candidate g.
+        cell_activation: One of the same names, for the new cell state.
     """
     functions = activations(
         vtanh,
@@ -119,7 +120,7 @@ def lstm_c1h1(
     candidate_activation: str = "tanh",
     cell_activation: str = "tanh",
 ) -> tuple[Array, Array]:
-    """The first step of a sequence without a state: :func:`lstm_ctht` from zeros.
+    """Finishes a sequence's first LSTM step, as :func:`lstm_ctht` does from a state of zeros.
 
     The f block is not read.
     """
@@ -178,7 +179,8 @@ def gru_ht_part2(
 ) -> Array:
     """Returns the new state, ``gate(z) * candidate(n) + (1 - gate(z)) * h``.
 
-    The arguments are :func:`gru_ht_part1`'s, with block n completed.
+    The arguments are those of :func:`gru_ht_part1`. Block n of ``gates`` must by now include the
+    product of that function's result with its matrix.
     """
     gate, candidate, z, _, n, state = _read_gru(gates, h, gate_activation, candidate_activation)
     return _widened(lambda z, n, h: take_candidate(gate(z), candidate(n), h), z, n, state)
@@ -187,7 +189,7 @@ def gru_ht_part2(
 def gru_h1(
     gates: ArrayLike, *, gate_activation: str = "sigmoid", candidate_activation: str = "tanh"
 ) -> Array:
-    """The first step of a sequence without a state: :func:`gru_ht_part2` from zeros."""
+    """Finishes a sequence's first GRU step, as :func:`gru_ht_part2` does from a state of zeros."""
     return gru_ht_part2(
         gates, None, gate_activation=gate_activation, candidate_activation=candidate_activation
     )

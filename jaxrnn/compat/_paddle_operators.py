@@ -46,8 +46,8 @@ def dynamic_lstm(
         is_reverse: Read each sequence from its end. The results stay in input order.
         gate_activation: ``"sigmoid"`` for :func:`vsigmoid`, ``"tanh"`` for the ordinary tanh,
             ``"relu"`` or ``"identity"``.
-        candidate_activation: Likewise, for g.
-        cell_activation: Likewise, for the new cell state.
+        candidate_activation: One of the same names, for the candidate g.
+        cell_activation: One of the same names, for the new cell state.
 
     Returns:
         ``(hidden, cell)``: the output and the cell state at every step, as (N, H) rows.
@@ -88,7 +88,7 @@ def dynamic_gru(
         h0: The initial state of each sequence, (B, H).
         is_reverse: Read each sequence from its end. The result stays in input order.
         gate_activation: As for :func:`dynamic_lstm`.
-        candidate_activation: Likewise, for n.
+        candidate_activation: One of the same names, for the candidate n.
         origin_mode: Use ``h' = z * h + (1 - z) * n`` instead.
 
     Returns:

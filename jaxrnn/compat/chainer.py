@@ -45,17 +45,17 @@ def n_step_lstm(
     *,
     key: PRNGKeyArray | None = None,
 ) -> tuple[Array, Array, list[Array]]:
-    """Runs stacked LSTM layers over a list of shrinking steps.
+    """Runs stacked LSTM layers over a batch that is given as one array for each step.
 
     Args:
         n_layers: The number of layers.
         dropout_ratio: The share of the inputs of each layer above the first that is zeroed.
         hx: The initial outputs, (n_layers, B, H). ``None`` is zeros.
-        cx: The initial cell states, likewise.
+        cx: The initial cell states, shaped like ``hx``. ``None`` is zeros.
         ws: For each layer, eight (H, in) matrices that act as ``x @ w.T``: gates i, f, g, o on
             the layer's input, then the same on ``h``. That is the order which Chainer computes,
             though its documentation gives another.
-        bs: One (H,) bias for each matrix. ``None``, for one or for all, is zeros.
+        bs: One (H,) bias for each matrix. ``None`` stands for zeros, also within the list.
         xs: One (B_t, D) array per step. The sequences are sorted longest first, so B_t never
             grows, and it is at most B.
         key: The source of the dropout masks, needed if ``dropout_ratio`` is above 0.
@@ -78,7 +78,7 @@ def n_step_bilstm(
     *,
     key: PRNGKeyArray | None = None,
 ) -> tuple[Array, Array, list[Array]]:
-    """As :func:`n_step_lstm`, in both directions.
+    """Runs :func:`n_step_lstm` in both directions.
 
     States and weights are indexed ``2 * layer + direction``. Outputs are 2H wide, the forward half
     first, and so are the inputs of the layers above the first. Each direction draws its own
@@ -97,7 +97,7 @@ def n_step_gru(
     *,
     key: PRNGKeyArray | None = None,
 ) -> tuple[Array, list[Array]]:
-    """As :func:`n_step_lstm` for a GRU, and returns ``(hy, ys)``.
+    """Runs stacked GRU layers with the arguments of :func:`n_step_lstm`. Returns ``(hy, ys)``.
 
     Each layer has six matrices: r, z, n on the input, then on ``h``. The equations are those of
     the default :class:`~jaxrnn.GRUCell`.
@@ -115,7 +115,7 @@ def n_step_bigru(
     *,
     key: PRNGKeyArray | None = None,
 ) -> tuple[Array, list[Array]]:
-    """As :func:`n_step_gru`, in both directions as :func:`n_step_bilstm` lays them out."""
+    """Runs :func:`n_step_gru` in both directions, with the layout of :func:`n_step_bilstm`."""
     return n_step(GRUCell, 2, n_layers, dropout_ratio, {"hx": hx}, ws, bs, xs, key)
 
 
@@ -130,7 +130,7 @@ def n_step_rnn(
     *,
     key: PRNGKeyArray | None = None,
 ) -> tuple[Array, list[Array]]:
-    """As :func:`n_step_lstm` for an ungated cell, and returns ``(hy, ys)``.
+    """Runs stacked plain RNNs with the arguments of :func:`n_step_lstm`. Returns ``(hy, ys)``.
 
     Each layer has two matrices, for the input and for ``h``. ``activation`` is ``"tanh"`` or
     ``"relu"``.
@@ -150,7 +150,7 @@ def n_step_birnn(
     *,
     key: PRNGKeyArray | None = None,
 ) -> tuple[Array, list[Array]]:
-    """As :func:`n_step_rnn`, in both directions as :func:`n_step_bilstm` lays them out."""
+    """Runs :func:`n_step_rnn` in both directions, with the layout of :func:`n_step_bilstm`."""
     f = lookup("activation", activation, _ACTIVATIONS)
     return n_step(SimpleCell, 2, n_layers, dropout_ratio, {"hx": hx}, ws, bs, xs, key, activation=f)
 
