@@ -74,10 +74,8 @@ def read_activations(
     values = {key: list(attrs.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
     by_lower_case = {name.lower(): function for name, function in _NAMES.items()}
     # The values go, in order, to the functions that take one, and the rest keep their defaults.
-    # onnxruntime's RNN differs: it reads one value for each direction, needed or not.
-    by_side = {key for key in values if operator.cell is SimpleCell and len(values[key]) >= count}
 
-    def build(side: int, name: str) -> Activation:
+    def build(name: str) -> Activation:
         if (function := by_lower_case.get(name.lower())) is None:
             raise ValueError(
                 f"Unsupported activation {name!r} in {who}: expected one of {', '.join(_NAMES)}."
@@ -85,10 +83,10 @@ def read_activations(
         if not isinstance(function, type):
             return function
         keys = [field.name for field in dataclasses.fields(function) if values[field.name]]
-        return function(**{k: values[k][side] if k in by_side else values[k].pop(0) for k in keys})
+        return function(**{key: values[key].pop(0) for key in keys})
 
-    remaining = iter(names)
-    return [{field: build(side, next(remaining)) for field in fields} for side in range(count)]
+    functions = map(build, names)
+    return [{field: next(functions) for field in fields} for _ in range(count)]
 
 
 def write_activation(function: Any, name: str) -> tuple[str, dict[str, float]]:

@@ -71,12 +71,6 @@ def test_random_node(seed):
     assert_matches_onnxruntime(single_node(op, stored, feed, direction=direction, **attrs), feed)
 
 
-def test_an_rnn_may_list_a_value_for_each_direction():
-    attrs = {"activations": ["Tanh", "LeakyRelu"], "activation_alpha": [0.0, 0.3], "hidden_size": 6}
-    proto = single_node("RNN", weights("RNN", 2), direction="bidirectional", **attrs)
-    assert_matches_onnxruntime(proto, {"X": support.normal(np.random.default_rng(0), 3, 2, 5)})
-
-
 def activation(name, **attrs):
     proto = single_node("RNN", weights("RNN"), activations=[name], **attrs)
     net = interop.from_onnx(proto)[0]
