@@ -21,7 +21,7 @@ from jaxrnn.recurrence._checkpoint import checkpointed
 from jaxrnn.recurrence._contract import check_step, features_of
 from jaxrnn.recurrence._explain import recorded
 from jaxrnn.recurrence._loops import read_outcome, trace_cells
-from jaxrnn.recurrence._noise import Zoneout
+from jaxrnn.recurrence._noise import Tick, unwrap
 from jaxrnn.recurrence._sharding import follow_batch, mesh_of
 
 
@@ -45,7 +45,7 @@ def run_layer(
     cell = directions[0].cell
     if len(directions) > 1 and not same_cell(cell, directions[1].cell):
         return [run_layer([one], xs, flags, settings, context)[0] for one in directions]
-    name = type(cell.cell if isinstance(cell, Zoneout) else cell).__name__
+    name = type(unwrap(cell, directions[0].params)[0]).__name__
     with mesh_of(xs), jax.named_scope(name), recorded(name) as record:
         loops = [
             prepare(one._replace(cell=cell), xs, flags, settings, context)[0] for one in directions
@@ -82,10 +82,10 @@ def prepare(
         fit_carry(name + one.carry_index, carry, cell, batch, dtype, hint)
         for name, carry in ((first, one.initial_carry), ("reset_carry", one.reset_carry))
     )
-    inner = cell.cell if isinstance(cell, Zoneout) else cell
+    inner, own = unwrap(cell, one.params)
     if settings.stepping and isinstance(inner, StoredCell) and splits_input(inner):
-        inner.check_input(one.params, features_of(xs, 1), one.params_name)
-    output = check_step(inner, one.params, initial, xs, batch, context, one.params_name)
+        inner.check_input(own, features_of(xs, 1), one.params_name)
+    output = check_step(inner, own, initial, xs, batch, context, one.params_name)
     if resets is not None and one.reverse and settings.time != 0:
         real = mark_real(flags.lengths, flags.mask, settings.time, settings.time_axis)
         resets = _resets_in_reverse(resets, real, settings.time_axis)
@@ -107,9 +107,10 @@ def prepare(
     return loop.replace(xs=loop.xs._replace(key=loop.time_in_place(loop.xs.key))), output
 
 
-def step_keys(cell: Cell, key: Any, time: int) -> Array | None:
+def step_keys(cell: Cell, key: Any, time: int) -> Any:
     """One key per step, in input order, if the cell asks for them and the caller gave one."""
-    return jax.random.split(key, time) if cell.uses_key and key is not None else None
+    keys = jax.random.split(key, time) if cell.uses_key and key is not None else None
+    return Tick(keys, jnp.arange(time, dtype=jnp.int32)) if cell._uses_index else keys
 
 
 def widened(cell: Cell, params: PyTree) -> PyTree:
@@ -123,7 +124,7 @@ def _resets_in_reverse(resets: Array, real: Array | None, axis: int) -> Array:
     time = resets.shape[axis]
     steps = jax.lax.broadcasted_iota(jnp.int32, resets.shape, axis)
     # The smallest code to the right is the next real step's, and its low bit is that step's flag.
-    codes = 2 * steps + resets
+    codes = 2 * steps + resets.astype(jnp.int32)
     codes = codes if real is None else jnp.where(real, codes, 2 * time)
     following = jnp.roll(jax.lax.cummin(codes, axis, reverse=True), -1, axis)
     flags = both(following % 2 == 1, steps < time - 1)

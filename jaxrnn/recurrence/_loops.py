@@ -90,4 +90,4 @@ def _padding(loop: Loop) -> list[Array | None] | None:
     x = jax.tree.map(
         lambda z, v: jnp.asarray(v, z.dtype), zeros[0], loop.cell.padding_input(zeros[0])
     )
-    return [*jax.tree.leaves((x, zeros[1])), *[None] * (loop.xs.key is not None)]
+    return [*jax.tree.leaves((x, zeros[1])), *[None] * len(jax.tree.leaves(loop.xs.key))]
