@@ -1,10 +1,12 @@
 """Modules for ``flax.linen``. A recurrent one's ``params`` are its :class:`jaxrnn.Stack`'s tree."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import flax.linen as nn
 
 from jaxrnn._flax._linen import Recurrent
+from jaxrnn._flax._linen_cells import Streams
 from jaxrnn._flax._options import documents_options, make, option_fields, options_of
 from jaxrnn._flax._shell import Shell
 from jaxrnn._flax._windows import Filter, Window, width_of
@@ -13,27 +15,32 @@ from jaxrnn.recurrence import Stack
 
 __all__ = ["GRU", "LSTM", "RNN", "ContextProjection", "RowConv", "SimpleRNN"]
 
+Cells = Cell | nn.RNNCellBase | Sequence[Cell] | Sequence[nn.RNNCellBase]
 
-@documents_options(Stack, Shell)
-class RNN(Recurrent):
+
+@documents_options(Streams, Stack, Shell)
+class RNN(Recurrent, option_fields(Streams)):
     """Layers of any cell: ``carry, ys = RNN(cell).apply(variables, xs)``.
 
     Args:
-        cell: A :class:`jaxrnn.Cell`, or a ``flax.linen.RNNCellBase``, which keeps its variables
-            where ``flax.linen.RNN`` has them.
-        deterministic: Turns everything random off. As for ``flax.linen.Dropout``, give it here
-            or in the call.
+        cell: A :class:`jaxrnn.Cell`, a ``flax.linen.RNNCellBase``, or a list with one cell for
+            each layer. A Flax cell keeps its variables where ``flax.linen.RNN`` has them.
+        deterministic: Turns dropout and the other random regularisers off. As for
+            ``flax.linen.Dropout``, give it either here or in the call.
     """
 
-    cell: Cell | nn.RNNCellBase
+    cell: Cells
 
     if TYPE_CHECKING:
 
-        def __init__(self, cell: Cell | nn.RNNCellBase, **options: Any) -> None: ...
+        def __init__(self, cell: Cells, **options: Any) -> None: ...
 
     @classmethod
     def from_stack(cls, net: Stack, **options: Any) -> Self:
-        """Returns the module that applies ``{"params": tree}`` as ``net`` applies ``tree``."""
+        """Returns a module that computes what ``net`` does, from ``{"params": params}``.
+
+        If ``params`` holds a learned start, also pass ``learn_initial_carry=True``.
+        """
         options = options_of(net) | options
         return cls(net.cell, **options)
 
@@ -48,7 +55,7 @@ class LSTM(Recurrent, option_fields(LSTMCell)):
 
     Args:
         features: The width of the state.
-        deterministic: As for :class:`RNN`.
+        deterministic: Turns the random regularisers off, as for :class:`RNN`.
     """
 
     features: int
@@ -68,7 +75,7 @@ class GRU(Recurrent, option_fields(GRUCell)):
 
     Args:
         features: The width of the state.
-        deterministic: As for :class:`RNN`.
+        deterministic: Turns the random regularisers off, as for :class:`RNN`.
     """
 
     features: int
@@ -88,7 +95,7 @@ class SimpleRNN(Recurrent, option_fields(SimpleCell)):
 
     Args:
         features: The width of the state.
-        deterministic: As for :class:`RNN`.
+        deterministic: Turns the random regularisers off, as for :class:`RNN`.
     """
 
     features: int

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from flax import nnx
 from jaxtyping import PyTree
 
 from jaxrnn._flax._nnx import Recurrent, check_rngs
+from jaxrnn._flax._nnx_import import nnx
 from jaxrnn._flax._options import documents_options, make, options_of, takes_options
 from jaxrnn._flax._shell import Shell
 from jaxrnn._flax._windows import Filter, Window
@@ -23,12 +23,16 @@ class RNN(Recurrent):
 
     Args:
         in_features: The input without batch and time axes, as for :meth:`jaxrnn.Cell.init`.
-        cell: A :class:`jaxrnn.Cell`, or a ``flax.nnx.RNNCellBase``, which is kept as ``cell`` as
-            in ``flax.nnx.RNN``. For several layers of the latter, a function
-            ``(in_features, rngs=) -> cell``.
-        rngs: The ``params`` stream, and ``dropout`` if anything is random.
-        deterministic: Turns everything random off. ``train()`` and ``eval()`` set it.
-        context: For several layers of a cell that uses one, as for :meth:`jaxrnn.Stack.init`.
+        cell: A :class:`jaxrnn.Cell`, a ``flax.nnx.RNNCellBase``, or a list with one cell for each
+            layer. An NNX cell already has its weights, so to repeat one over layers or directions,
+            pass a function ``(in_features, rngs=) -> cell`` that makes it.
+        rngs: Supplies the ``params`` stream, and the ``dropout`` stream if anything is random.
+        deterministic: Turns dropout and the other random regularisers off. ``train()`` and
+            ``eval()`` set it.
+        context: The context of a single row. It is needed when there are several layers and a
+            cell uses one, as for :meth:`jaxrnn.Stack.init`.
+        broadcast_rngs: For a Flax cell, an NNX filter such as ``"dropout"``. The cell's streams
+            that it selects keep one key through time. The others get a new key at every step.
     """
 
     @takes_options(Stack, Shell)
@@ -40,9 +44,10 @@ class RNN(Recurrent):
         rngs: nnx.Rngs,
         deterministic: bool | None = False,
         context: PyTree = None,
+        broadcast_rngs: Any = None,
         **options: Any,
     ) -> None:
-        super().__init__(in_features, cell, options, deterministic, rngs, context)
+        super().__init__(in_features, cell, options, deterministic, rngs, context, broadcast_rngs)
 
     @classmethod
     def from_stack(
@@ -64,8 +69,8 @@ class LSTM(Recurrent):
     Args:
         in_features: The width of the input.
         features: The width of the state.
-        rngs: As for :class:`RNN`.
-        deterministic: As for :class:`RNN`.
+        rngs: Supplies the ``params`` and ``dropout`` streams, as for :class:`RNN`.
+        deterministic: Turns the random regularisers off, as for :class:`RNN`.
     """
 
     @takes_options(LSTMCell, Stack, Shell)
@@ -91,8 +96,8 @@ class GRU(Recurrent):
     Args:
         in_features: The width of the input.
         features: The width of the state.
-        rngs: As for :class:`RNN`.
-        deterministic: As for :class:`RNN`.
+        rngs: Supplies the ``params`` and ``dropout`` streams, as for :class:`RNN`.
+        deterministic: Turns the random regularisers off, as for :class:`RNN`.
     """
 
     @takes_options(GRUCell, Stack, Shell)
@@ -118,8 +123,8 @@ class SimpleRNN(Recurrent):
     Args:
         in_features: The width of the input.
         features: The width of the state.
-        rngs: As for :class:`RNN`.
-        deterministic: As for :class:`RNN`.
+        rngs: Supplies the ``params`` and ``dropout`` streams, as for :class:`RNN`.
+        deterministic: Turns the random regularisers off, as for :class:`RNN`.
     """
 
     @takes_options(SimpleCell, Stack, Shell)

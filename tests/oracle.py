@@ -59,6 +59,39 @@ def simple(*, clip=None, activation=np.tanh):
     return step
 
 
+def _by_head(v, kernel):
+    """Multiplies by the block-diagonal matrix that ``kernel`` stands for."""
+    width = len(kernel)
+    heads = np.arange(kernel.shape[1]) % len(v) // width
+    return (v.reshape(-1, width)[heads] * kernel.T).sum(-1)
+
+
+def slstm(p, carry, x):
+    """The paper's equations before they are stabilised, on a carry of (c, n, h)."""
+    c, n, h = carry
+    z = (x @ p["input_kernel"] + _by_head(h, p["recurrent_kernel"]) + p["bias"]).reshape(4, -1)
+    i, f = np.exp(z[0]), sigmoid(z[1])
+    c, n = f * c + i * np.tanh(z[2]), f * n + i
+    h = sigmoid(z[3]) * c / n
+    return (c, n, h), h
+
+
+def rglru(p, h, x):
+    u = x @ p["input_kernel"]
+    i, r = sigmoid(_by_head(u, p["gate_kernel"]) + p["bias"]).reshape(2, -1)
+    a = sigmoid(-p["decay"]) ** (8 * r)
+    h = a * h + np.sqrt(1 - a * a) * i * u
+    return h, h
+
+
+def cfc(p, h, x):
+    values, gap = x if isinstance(x, tuple) else (x, 1)
+    hidden = values @ p["input_kernel"] + h @ p["recurrent_kernel"] + p["bias"]
+    z = (1.7159 * np.tanh(0.666 * hidden) @ p["kernel_1"] + p["bias_1"]).reshape(4, -1)
+    h = np.tanh(z[0]) + sigmoid(z[2] * gap + z[3]) * (np.tanh(z[1]) - np.tanh(z[0]))
+    return h, h
+
+
 def _stack(trees):
     return jax.tree.map(lambda *v: np.stack(v), *trees)
 

@@ -8,12 +8,21 @@ from flax.core import unfreeze
 from jaxtyping import PyTree
 
 from jaxrnn._flax import _linen_cells
-from jaxrnn._flax._options import make_shell, option_fields
+from jaxrnn._flax._options import make, make_shell, option_fields
 from jaxrnn._flax._shell import Carry, Shell
-from jaxrnn._flax._wrapped import Wrapped, as_features, assemble, is_wrapped, walk_layers
+from jaxrnn._flax._wrapped import (
+    Wrapped,
+    assemble,
+    context_keywords,
+    deal_cells,
+    is_wrapped,
+    outline,
+    refuse_stream_option,
+    walk_layers,
+)
 from jaxrnn.cells._fields import batch_tuple
 from jaxrnn.recurrence import Stack
-from jaxrnn.recurrence._contract import as_in_features
+from jaxrnn.recurrence._contract import as_features, as_in_features
 from jaxrnn.recurrence._learned_start import LEARNED
 from jaxrnn.recurrence._stack import PerStep
 
@@ -30,16 +39,23 @@ class Recurrent(nn.Module, _Options, kw_only=True):
     deterministic: bool | None = None
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name in ("cell", "backward_cell") and isinstance(value, list):
+                vars(self)[name] = tuple(value)  # so that the module can be hashed
         self._shell()  # checks the options
+        streams = make(_linen_cells.Streams, vars(self))
+        if not self._wraps():
+            refuse_stream_option("split_rngs", streams.split_rngs)
         super().__post_init__()
 
     def setup(self) -> None:
         if not self._wraps():
             return
-        cells = {"forward": self._cell(), "backward": self.backward_cell or self._cell()}
-        copies: dict[str, Any] = {}
-        for layer, side in self._shell().places[1 if self.backward_cell is None else 2 :]:
-            copies.setdefault(layer, {})[side] = cells[side].unbind()[0]
+        shell, copies = self._shell(), {}
+        dealt = deal_cells(shell, self._cell(), self.backward_cell)
+        for (layer, side), (cell, is_repeat) in zip(shell.places, dealt, strict=True):
+            if is_repeat:
+                copies.setdefault(layer, {})[side] = cell.unbind()[0]
         for layer, sides in copies.items():
             setattr(self, layer, _linen_cells.Directions(**sides))
 
@@ -61,11 +77,12 @@ class Recurrent(nn.Module, _Options, kw_only=True):
         reset_carry: PyTree = None,
         context: PyTree = None,
         deterministic: bool | None = None,
+        every_carry: bool = False,
     ) -> tuple[Carry, Any]:
         """Returns ``(carry, ys)``, as :meth:`jaxrnn.Stack.apply` does.
 
-        If anything is random, ``deterministic`` must be given here or to the constructor, and
-        when it is false the ``dropout`` stream supplies the key.
+        If the module has a random regulariser, give ``deterministic`` here or to the constructor.
+        When it is false, the key is drawn from the ``dropout`` stream.
         """
         shell, params, start = self._load(xs, context, has_time=True)
         return shell.apply(
@@ -77,6 +94,7 @@ class Recurrent(nn.Module, _Options, kw_only=True):
             resets=resets,
             initial_carry=initial_carry,
             reset_carry=reset_carry,
+            every_carry=every_carry,
             context=context,
             key=self._key(deterministic),
         )
@@ -106,23 +124,28 @@ class Recurrent(nn.Module, _Options, kw_only=True):
             key=self._key(deterministic),
         )
 
-    def initial_carry(self, batch_shape: tuple[int, ...], *, in_features: Any = None) -> Carry:
+    def initial_carry(
+        self, batch_shape: tuple[int, ...], *, in_features: Any = None, like: PyTree = None
+    ) -> Carry:
         """Returns the carry that a call starts from. Only a learned one needs a bound module.
 
         Args:
             batch_shape: The batch axes.
             in_features: The shape of one input without them, for a Flax cell whose carry depends
                 on it, such as ``ConvLSTMCell``.
+            like: One step's input, whose sharding the carry takes, as for
+                :meth:`jaxrnn.Stack.initial_carry`.
         """
         if self._wraps() and in_features is None:
-            if self._cell().num_feature_axes > 1:
+            first = self._flax_cells()[0]
+            if first.num_feature_axes > 1:
                 raise ValueError(
-                    f"{type(self._cell()).__name__}'s carry depends on its input: pass "
+                    f"{type(first).__name__}'s carry depends on its input: pass "
                     "in_features, the shape of one input without batch and time axes."
                 )
-            in_features = (1,) * self._cell().num_feature_axes
+            in_features = (1,) * first.num_feature_axes
         features = as_features(in_features) if self._wraps() else None
-        return self._start(features, batch_tuple(batch_shape))
+        return self._start(features, batch_tuple(batch_shape), like)
 
     @nn.nowrap
     def _cell(self) -> Any:
@@ -136,17 +159,17 @@ class Recurrent(nn.Module, _Options, kw_only=True):
     def _shell(self) -> Shell:
         if not self._wraps():
             return make_shell(self._cell(), vars(self))
-        cell = Wrapped(num_feature_axes=self._cell().num_feature_axes)
-        return make_shell(cell, vars(self) | {"backward_cell": self.backward_cell and cell})
+        return outline(self._cell(), vars(self), lambda c: Wrapped(None, c.num_feature_axes))
 
     @nn.nowrap
     def _flax_cells(self) -> list[Any]:
         """The cell of each layer and direction. Unbound, there are no copies yet."""
-        given = [self._cell()] + ([] if self.backward_cell is None else [self.backward_cell])
-        places = self._shell().places
-        if self.scope is None:
-            return given * (len(places) // len(given))
-        return given + [getattr(getattr(self, layer), side) for layer, side in places[len(given) :]]
+        shell = self._shell()
+        dealt = deal_cells(shell, self._cell(), self.backward_cell)
+        return [
+            getattr(getattr(self, layer), side) if is_repeat and self.scope is not None else cell
+            for (layer, side), (cell, is_repeat) in zip(shell.places, dealt, strict=True)
+        ]
 
     @nn.nowrap
     def _key(self, deterministic: bool | None) -> Any:
@@ -158,7 +181,7 @@ class Recurrent(nn.Module, _Options, kw_only=True):
         return self.make_rng("dropout") if random else None
 
     @nn.nowrap
-    def _start(self, features: PyTree, batch_shape: tuple[int, ...]) -> Carry:
+    def _start(self, features: PyTree, batch_shape: tuple[int, ...], like: PyTree = None) -> Carry:
         shell = self._shell()
 
         def own(batch_shape: tuple[int, ...]) -> Carry:
@@ -168,7 +191,7 @@ class Recurrent(nn.Module, _Options, kw_only=True):
             return tuple(_linen_cells.first_carry(cell, features, batch_shape) for cell in cells)
 
         if not shell.learn_initial_carry:
-            return shell.initial_carry(own(batch_shape), None, batch_shape)
+            return shell.initial_carry(own(batch_shape), None, batch_shape, like)
         if self.scope is None:
             raise ValueError(
                 "With learn_initial_carry=True the initial carry is a parameter: call "
@@ -182,7 +205,7 @@ class Recurrent(nn.Module, _Options, kw_only=True):
                 )
             self.put_variable("params", LEARNED, shell.learnable(own(())))
         learned = _unbox(self.get_variable("params", LEARNED))
-        return shell.initial_carry(own(batch_shape), learned, batch_shape)
+        return shell.initial_carry(own(batch_shape), learned, batch_shape, like)
 
     @nn.nowrap
     def _load(self, xs: Any, context: PyTree, *, has_time: bool) -> tuple[Shell, PyTree, Any]:
@@ -194,10 +217,11 @@ class Recurrent(nn.Module, _Options, kw_only=True):
                 f"params has the key {LEARNED!r}, which needs learn_initial_carry=True."
             )
         if self._wraps():
-            return self._load_wrapped(shell, features, batch)
+            return self._load_wrapped(shell, features, batch, context)
         if self.is_mutable_collection("params") and not self.has_variable("params", "layer_0"):
             key, in_features = self.make_rng("params"), as_in_features(features)
-            for name, layer in shell.init(key, in_features, context, batch, _unbox).items():
+            tree = shell.stack._init(key, in_features, shell.param_dtype, context, batch, _unbox)
+            for name, layer in tree.items():
                 self.put_variable("params", name, layer)
         stored = self.variables.get("params", {})
         params = {name: stored[name] for name in stored if name.startswith("layer_")}
@@ -206,16 +230,29 @@ class Recurrent(nn.Module, _Options, kw_only=True):
 
     @nn.nowrap
     def _load_wrapped(
-        self, shell: Shell, features: PyTree, batch: tuple[int, ...]
+        self, shell: Shell, features: PyTree, batch: tuple[int, ...], context: PyTree
     ) -> tuple[Shell, PyTree, Carry]:
-        cells = self._flax_cells()
+        cells, streams = self._flax_cells(), make(_linen_cells.Streams, vars(self))
         if self.is_mutable_collection("params"):
-            walk_layers(shell, features, lambda i, f: _linen_cells.create_variables(cells[i], f))
+            rows = (1,) if context is None else batch
+
+            def visit(index: int, features: PyTree) -> PyTree:
+                return _linen_cells.create_variables(cells[index], features, rows, context)
+
+            walk_layers(shell, features, rows, visit)
+        variables = [(_unbox(_linen_cells.variables_of(c)), streams.draw(c)) for c in cells]
+        given = [cell for cell, _ in deal_cells(shell, self._cell(), self.backward_cell)]
+        calls = {id(cell): _linen_cells.Apply(cell.unbind()[0]) for cell in given}
         steps = [
-            Wrapped(_linen_cells.Apply(cell.unbind()[0]), cell.num_feature_axes, uses_key=True)
-            for cell in cells[: 1 + shell.stack.bidirectional]
+            Wrapped(
+                calls[id(cell)],
+                cell.num_feature_axes,
+                uses_key=True,
+                uses_context=bool(context_keywords(cell, context)),
+                _uses_index=bool(split),
+            )
+            for cell, (_, (split, _)) in zip(given, variables, strict=True)
         ]
-        variables = [_unbox(_linen_cells.variables_of(cell)) for cell in cells]
         start = self._start(features, batch)
         return *assemble(shell, steps, variables, start, batch), start
 

@@ -9,22 +9,33 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from flax.core import unfreeze
 from jaxtyping import PyTree
 
 from jaxrnn._flax import _nnx_cells
+from jaxrnn._flax._nnx_import import nnx
+from jaxrnn._flax._nnx_streams import Keys, draw, has_stream, held_streams, stream_key, streams_of
 from jaxrnn._flax._options import make_shell
 from jaxrnn._flax._shell import Carry, Shell
-from jaxrnn._flax._wrapped import Shapes, Wrapped, as_features, assemble, is_wrapped
+from jaxrnn._flax._wrapped import (
+    Shapes,
+    Wrapped,
+    assemble,
+    context_keywords,
+    deal_cells,
+    is_wrapped,
+    outline,
+    refuse_stream_option,
+)
 from jaxrnn.cells._carry import show_shapes
 from jaxrnn.cells._fields import batch_tuple
 from jaxrnn.cells._precision import cast_floats
 from jaxrnn.recurrence import Stack
+from jaxrnn.recurrence._contract import as_features
 from jaxrnn.recurrence._learned_start import LEARNED, with_learned
 from jaxrnn.recurrence._stack import PerStep
 
-Keys = nnx.Rngs | nnx.RngStream | jax.Array | None
+_ARGUMENTS = {"forward": "cell", "backward": "backward_cell"}
 
 
 class _MethodAndVariable:
@@ -38,8 +49,8 @@ class _MethodAndVariable:
         self._method = method
         functools.update_wrapper(self, method)
 
-    def __call__(self, module: Any, batch_shape: tuple[int, ...]) -> Carry:
-        return self._method(module, batch_shape)
+    def __call__(self, *arguments: Any, **keywords: Any) -> Carry:
+        return self._method(*arguments, **keywords)
 
     def __get__(self, module: Any, owner: Any = None) -> Callable[..., Carry]:
         # Not the bare function, which nnx.tabulate would put on the class in this one's place.
@@ -63,16 +74,20 @@ class Recurrent(nnx.Module):
         deterministic: bool | None,
         rngs: nnx.Rngs,
         context: PyTree = None,
+        broadcast_rngs: Any = None,
     ) -> None:
         check_rngs(rngs)
         self.deterministic = deterministic
         self._in_features = nnx.static(Shapes.of(in_features))
         self._wraps = is_wrapped(cell, options.get("backward_cell"), _nnx_cells.is_flax)
         if self._wraps:
-            shell = self._adopt(cell, options, rngs)
+            shell = self._adopt(cell, options, rngs, context, broadcast_rngs)
         else:
+            refuse_stream_option("broadcast_rngs", broadcast_rngs)
             shell, batch = make_shell(cell, options), (1,) if context is None else ()
-            tree = shell.init(rngs.params(), in_features, context, batch, _unbox)
+            tree = shell.stack._init(
+                rngs.params(), in_features, shell.param_dtype, context, batch, _unbox
+            )
             for name, layer in tree.items():
                 setattr(self, name, nnx.data(_as_params(layer, shell.param_dtype)))
         self._shell = shell.without_initializers()
@@ -108,13 +123,15 @@ class Recurrent(nnx.Module):
         reset_carry: PyTree = None,
         context: PyTree = None,
         deterministic: bool | None = None,
+        every_carry: bool = False,
         rngs: Keys = None,
     ) -> tuple[Carry, Any]:
         """Returns ``(carry, ys)``, as :meth:`jaxrnn.Stack.apply` does.
 
         As for ``flax.nnx.Dropout``, ``deterministic`` and ``rngs`` override the module's own.
         """
-        shell, params, start = self._load(xs, has_time=True)
+        key = self._key(deterministic, rngs)
+        shell, params, start = self._load(xs, context, deterministic, rngs, key, has_time=True)
         return shell.apply(
             params,
             start,
@@ -124,8 +141,9 @@ class Recurrent(nnx.Module):
             resets=resets,
             initial_carry=initial_carry,
             reset_carry=reset_carry,
+            every_carry=every_carry,
             context=context,
-            key=self._key(deterministic, rngs),
+            key=key,
         )
 
     def step(
@@ -141,7 +159,8 @@ class Recurrent(nnx.Module):
         rngs: Keys = None,
     ) -> tuple[Carry, PyTree]:
         """Returns ``(carry, y)`` after one step, as :meth:`jaxrnn.Stack.step` does."""
-        shell, params, start = self._load(x, has_time=False)
+        key = self._key(deterministic, rngs)
+        shell, params, start = self._load(x, context, deterministic, rngs, key, has_time=False)
         return shell.step(
             params,
             start,
@@ -151,85 +170,129 @@ class Recurrent(nnx.Module):
             resets=resets,
             reset_carry=reset_carry,
             context=context,
-            key=self._key(deterministic, rngs),
+            key=key,
         )
 
     @_MethodAndVariable
-    def initial_carry(self, batch_shape: tuple[int, ...]) -> Carry:
-        """Returns the carry that a call starts from."""
-        return self._start(as_features(self.in_features), batch_tuple(batch_shape))
+    def initial_carry(self, batch_shape: tuple[int, ...], *, like: PyTree = None) -> Carry:
+        """Returns the carry that a call starts from, as :meth:`jaxrnn.Stack.initial_carry` does."""
+        return self._start(as_features(self.in_features), batch_tuple(batch_shape), like)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Called by ``flax.nnx.view``.
 
         Args:
-            deterministic: If true, everything random is off.
+            deterministic: If true, dropout and the other random regularisers are off.
         """
         if deterministic is not None:
             self.deterministic = deterministic
 
-    def _adopt(self, cell: Any, options: Mapping[str, Any], rngs: nnx.Rngs) -> Shell:
+    def _adopt(
+        self,
+        cell: Any,
+        options: Mapping[str, Any],
+        rngs: nnx.Rngs,
+        context: PyTree,
+        broadcast_rngs: Any,
+    ) -> Shell:
         """Stores a Flax cell for each layer and direction."""
-        backward = options.get("backward_cell")
-        shell = make_shell(Wrapped(), {**options, "backward_cell": backward and Wrapped()})
-        cells = _nnx_cells.make_cells(shell, cell, backward, as_features(self.in_features), rngs)
-        names = ("cell",) if backward is None else ("cell", "backward_cell")
-        copies: dict[str, Any] = {}
-        for name, one in zip(names, cells, strict=False):
-            setattr(self, name, one)
-        for (layer, side), one in [*zip(shell.places, cells, strict=True)][len(names) :]:
-            copies.setdefault(layer, {})[side] = one
-        for layer, sides in copies.items():
+        backward, shell = options.get("backward_cell"), outline(cell, options, lambda _: Wrapped())
+        dealt = deal_cells(shell, cell, backward)
+        cells = _nnx_cells.make_cells(shell, dealt, as_features(self.in_features), rngs, context)
+        self._held = held_streams(cells, broadcast_rngs)
+        # A cell that was given alone is kept under its argument's name, as in flax.nnx.RNN.
+        alone = [
+            given is not None and not isinstance(given, list | tuple) for given in (cell, backward)
+        ]
+        layers: dict[str, Any] = {}
+        for index, ((layer, side), one) in enumerate(zip(shell.places, cells, strict=True)):
+            if layer == "layer_0" and alone[index]:
+                setattr(self, _ARGUMENTS[side], one)
+            else:
+                layers.setdefault(layer, {})[side] = one
+        for layer, sides in layers.items():
             setattr(self, layer, nnx.data(sides))
-        first = cells[: len(shell.stack._cells)]
-        steps = [Wrapped(_nnx_cells.call, c.num_feature_axes, _nnx_cells.draws(c)) for c in first]
-        return shell.with_cells(steps[0], steps[-1])
+        steps = [Wrapped(None, c.num_feature_axes, bool(streams_of(c))) for c in cells]
+        return shell.with_cells(steps[:: shell.directions], steps[1 :: shell.directions])
 
     def _flax_cells(self) -> list[Any]:
-        given = [vars(self)[name] for name in ("cell", "backward_cell") if name in vars(self)]
-        return given + [vars(self)[layer][side] for layer, side in self._shell.places[len(given) :]]
+        own = vars(self)
+        return [
+            own[layer][side] if side in own.get(layer, ()) else own[_ARGUMENTS[side]]
+            for layer, side in self._shell.places
+        ]
 
-    def _key(self, deterministic: bool | None, rngs: Keys) -> jax.Array | None:
-        if not self._shell.is_random:
-            return None
+    def _is_deterministic(self, deterministic: bool | None) -> bool:
         deterministic = self.deterministic if deterministic is None else deterministic
         if deterministic is None:
             raise ValueError(
                 f"{type(self).__name__} has something random, and deterministic is None. Pass "
                 "deterministic to the constructor or the call, or use train(), eval() or nnx.view."
             )
-        if deterministic:
+        return deterministic
+
+    def _key(self, deterministic: bool | None, rngs: Keys) -> jax.Array | None:
+        """Draws the stack's key, if the call needs one."""
+        if not self._shell.is_random or self._is_deterministic(deterministic):
             return None
         source = self.rngs if rngs is None else rngs
-        if source is None:
+        if source is None or not has_stream(source, "dropout"):
+            if self._wraps and not self._shell.stack._is_random:
+                return None  # the cells have streams of their own
             raise ValueError(
                 f"{type(self).__name__} is not deterministic, and has no 'dropout' stream. Pass "
                 "rngs=nnx.Rngs(params=0, dropout=1) to the constructor or the call, or use eval()."
             )
-        source = source["dropout"] if isinstance(source, nnx.Rngs) else source
-        return source() if isinstance(source, nnx.RngStream) else source
+        return draw(source, "dropout")
 
     def _own_start(self, features: PyTree, batch_shape: tuple[int, ...]) -> Carry:
         if not self._wraps:
             return self._shell.stack.initial_carry(batch_shape)
         return tuple(_nnx_cells.first_carry(c, features, batch_shape) for c in self._flax_cells())
 
-    def _start(self, features: PyTree, batch_shape: tuple[int, ...]) -> Carry:
+    def _start(self, features: PyTree, batch_shape: tuple[int, ...], like: PyTree = None) -> Carry:
         start, learned = self._own_start(features, batch_shape), _values(vars(self).get(LEARNED))
-        return self._shell.initial_carry(start, learned, batch_shape)
+        return self._shell.initial_carry(start, learned, batch_shape, like)
 
     def _layers(self) -> dict[str, Any]:
         return {layer: vars(self)[layer] for layer, _ in self._shell.places}
 
-    def _load(self, xs: Any, *, has_time: bool) -> tuple[Shell, PyTree, Carry | None]:
+    def _load(
+        self,
+        xs: Any,
+        context: PyTree,
+        deterministic: bool | None,
+        rngs: Keys,
+        key: jax.Array | None,
+        *,
+        has_time: bool,
+    ) -> tuple[Shell, PyTree, Carry | None]:
         """Returns what runs the call, its parameters and its default carry."""
         shell = self._shell
         if not self._wraps:
             start = self._start(None, ()) if shell.learn_initial_carry else None
             return shell, _values(self._layers()), start
         batch, features = shell.describe(xs, has_time=has_time)
-        start, steps = self._start(features, batch), [*shell.stack._cells.values()]
-        variables = [_nnx_cells.split(cell) for cell in self._flax_cells()]
+        start, cells = self._start(features, batch), self._flax_cells()
+        sampled = _nnx_cells.sampled_streams(shell, cells, features, batch, context)
+        steps, variables = [], []
+        for place, (cell, step) in enumerate(zip(cells, shell.stack._cells, strict=True)):
+            evaluates = step.uses_key and self._is_deterministic(deterministic)
+            parts, held = _nnx_cells.split(cell), self._held[place]
+            for index, (_, stream) in enumerate(streams_of(cell)):
+                # In training, the other streams restart from the stack's key at every step.
+                if index in sampled[place] or (not evaluates and (index in held or key is None)):
+                    own = stream_key(stream, rngs, place, index)
+                    (parts.held if index in held else parts.split)[index] = own
+            variables.append(parts)
+            steps.append(
+                dataclasses.replace(
+                    step,  # pyright: ignore[reportArgumentType]
+                    call=_nnx_cells.Call(evaluates),
+                    uses_context=bool(context_keywords(cell, context)),
+                    _uses_index=bool(parts.split),
+                )
+            )
         return *assemble(shell, steps, variables, start, batch), start
 
     def _assign(self, params: PyTree) -> None:

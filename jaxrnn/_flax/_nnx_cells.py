@@ -1,15 +1,18 @@
 """Runs an NNX cell as a pure function of its state."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from flax import nnx
 from jaxtyping import PyTree
 
+from jaxrnn._flax._nnx_import import nnx
+from jaxrnn._flax._nnx_streams import streams_of
 from jaxrnn._flax._shell import Shell
-from jaxrnn._flax._wrapped import input_shape, walk_layers, zeros
+from jaxrnn._flax._wrapped import context_keywords, input_shape, walk_layers, zeros
 from jaxrnn.recurrence._contract import as_in_features
+from jaxrnn.recurrence._noise import Tick
 
 
 def is_flax(cell: Any) -> bool:
@@ -19,68 +22,119 @@ def is_flax(cell: Any) -> bool:
     return callable(cell) and not hasattr(cell, "initial_carry") and not hasattr(cell, "apply")
 
 
-def draws(cell: Any) -> bool:
-    """Whether the cell holds a stream of keys."""
-    return bool(jax.tree.leaves(nnx.state(cell, nnx.RngKey)))
-
-
 def first_carry(cell: Any, features: PyTree, batch_shape: tuple[int, ...]) -> PyTree:
     """Returns the carry that ``flax.nnx.RNN`` first starts the cell from."""
     return cell.initialize_carry(input_shape(features, batch_shape), nnx.RngStream(0, tag="carry"))
 
 
 class Parts(NamedTuple):
-    """A cell as a pytree. It includes the graph, which differs between layers."""
+    """A cell as a pytree. It includes the graph, which differs between layers.
+
+    ``split`` and ``held`` are this call's keys, by the position of their stream in the cell.
+    """
 
     graph: Any
-    keys: Any
-    counts: Any
+    streams: Any
     rest: Any
+    split: dict[int, Any]
+    held: dict[int, Any]
 
     def __repr__(self) -> str:  # for error messages, which the graph would fill
         return str(nnx.to_pure_dict(self.rest))
 
 
 def split(cell: Any) -> Parts:
-    """Returns what :func:`call` takes."""
-    return Parts(*nnx.split(cell, nnx.RngKey, nnx.RngCount, ...))
+    """Returns what :class:`Call` takes, with no keys yet."""
+    return Parts(*nnx.split(cell, nnx.RngState, ...), {}, {})
 
 
-def call(variables: Parts, carry: PyTree, x: PyTree, key: Any) -> Any:
-    """Steps a cell. Its own streams restart from ``key``; without one its dropout is off."""
-    graph, keys, counts, rest = variables
-    streams, structure = jax.tree.flatten(keys)
-    if key is not None:
-        keys = structure.unflatten(jax.random.fold_in(key, i) for i in range(len(streams)))
-    cell = nnx.merge(graph, keys, counts, rest, copy=True)
-    if key is None and streams:
+def _merge(parts: Parts, deterministic: bool) -> Any:
+    cell = nnx.merge(parts.graph, parts.streams, parts.rest, copy=True)
+    if deterministic:
         cell.set_attributes(deterministic=True, raise_if_not_found=False)
-    result = cell(carry, x)
-    if [*map(id, jax.tree.leaves(split(cell).rest))] != [*map(id, jax.tree.leaves(rest))]:
-        raise ValueError(
-            f"{type(cell).__name__} changes its own variables in a step, and the change would be "
-            "lost. Keep that state in the carry, or call eval() if it is a BatchNorm's."
-        )
-    return result
+    return cell
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """Steps a cell. A stream that the call gave no key of its own restarts from the stack's."""
+
+    deterministic: bool
+
+    def __call__(self, parts: Parts, carry: PyTree, x: PyTree, tick: Tick, **extras: Any) -> Any:
+        cell = _merge(parts, self.deterministic)
+        for index, (_, stream) in enumerate(streams_of(cell)):
+            if index in parts.held:
+                stream.key.set_value(parts.held[index])
+            elif index in parts.split:
+                stream.key.set_value(jax.random.fold_in(parts.split[index], tick.step))
+            elif tick.key is not None:
+                stream.key.set_value(jax.random.fold_in(tick.key, index))
+        result = cell(carry, x, **extras)
+        if _identities(split(cell).rest) != _identities(parts.rest):
+            raise ValueError(
+                f"{type(cell).__name__} changes its own variables in a step, and the change would "
+                "be lost. Keep that state in the carry, or call eval() if it is a BatchNorm's."
+            )
+        return result
+
+
+def _identities(tree: PyTree) -> list[int]:
+    return list(map(id, jax.tree.leaves(tree)))
+
+
+def try_step(
+    cell: Any, features: PyTree, batch_shape: tuple[int, ...], context: PyTree
+) -> tuple[PyTree, set[int]]:
+    """Traces one step in evaluation. Returns its output's shapes, and the streams it drew from."""
+    drawn = set()
+
+    def step(parts: Parts, context: PyTree) -> PyTree:
+        cell = _merge(parts, deterministic=True)
+        carry, x = first_carry(cell, features, batch_shape), zeros(features, batch_shape)
+        counts = [(stream, stream.count.get_value()) for _, stream in streams_of(cell)]
+        y = cell(carry, x, **context_keywords(cell, context))[1]
+        drawn.update(i for i, (s, count) in enumerate(counts) if s.count.get_value() is not count)
+        return y
+
+    return jax.eval_shape(step, split(cell), context), drawn
+
+
+def sampled_streams(
+    shell: Shell, cells: Sequence[Any], features: PyTree, batch: tuple[int, ...], context: PyTree
+) -> list[set[int]]:
+    """For each cell, the positions of the streams that it draws from even in evaluation.
+
+    Only these are advanced then. Advancing the others would be an error wherever the module
+    cannot be changed, as when a jitted function closes over it.
+    """
+    sampled: list[set[int]] = [set() for _ in cells]
+
+    def visit(index: int, features: PyTree) -> PyTree:
+        y, sampled[index] = try_step(cells[index], features, batch, context)
+        return y
+
+    if any(map(streams_of, cells)):
+        walk_layers(shell, features, batch, visit)
+    return sampled
 
 
 def make_cells(
-    shell: Shell, cell: Any, backward_cell: Any, features: PyTree, rngs: nnx.Rngs
+    shell: Shell, dealt: Sequence[tuple[Any, bool]], features: PyTree, rngs: Any, context: PyTree
 ) -> list[Any]:
-    """Returns a cell for each layer and direction."""
-    given = [cell] if backward_cell is None else [cell, backward_cell]
-    count = len(shell.places)
-    if count > len(given) and any(isinstance(one, nnx.Module) for one in given):
+    """Returns a cell for each layer and direction. ``context`` is that of a single row."""
+    if any(is_repeat and isinstance(cell, nnx.Module) for cell, is_repeat in dealt):
         raise ValueError(
             f"num_layers={shell.stack.num_layers} and bidirectional={shell.stack.bidirectional} "
-            f"need {count} NNX cells, each with its own weights, got {len(given)}. Pass a function "
+            f"need {len(dealt)} NNX cells, each with its own weights, got "
+            f"{sum(not is_repeat for _, is_repeat in dealt)}. Pass a function "
             "(in_features, rngs=) -> cell, such as functools.partial(flax.nnx.GRUCell, "
-            "hidden_features=8), or for one layer a backward_cell."
+            "hidden_features=8), or pass every cell, in cell and backward_cell."
         )
-    cells = []
+    cells, rows = [], (1,) if context is None else ()
 
     def visit(index: int, features: PyTree) -> PyTree:
-        made: Callable[..., Any] = given[index % len(given)]
+        made: Callable[..., Any] = dealt[index][0]
         if not isinstance(made, nnx.Module):
             made = made(as_in_features(features), rngs=rngs)
         if not isinstance(made, nnx.RNNCellBase):
@@ -89,10 +143,11 @@ def make_cells(
                 f"the latter, got {type(made).__name__}."
             )
         cells.append(made)
-        if index >= count - len(shell.stack._cells):
-            return ()  # nothing reads the top layer
-        carry, x = first_carry(made, features, (1,)), zeros(features, (1,))
-        return nnx.eval_shape(lambda cell: cell(carry, x)[1], made)
+        # Only a function needs to know what the layers below it give.
+        above = dealt[(index // shell.directions + 1) * shell.directions :]
+        if all(isinstance(cell, nnx.Module) for cell, _ in above):
+            return ()
+        return try_step(made, features, rows, context)[0]
 
-    walk_layers(shell, features, visit)
+    walk_layers(shell, features, rows, visit)
     return cells

@@ -2,22 +2,20 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import PyTree
 
 from jaxrnn._flax._types import Types
-from jaxrnn.cells import Cell
 from jaxrnn.cells._dense import DenseCell
 from jaxrnn.cells._fields import batch_tuple
 from jaxrnn.cells._precision import carry_dtype, cast_floats
 from jaxrnn.recurrence import Stack
 from jaxrnn.recurrence._arguments import Settings, leading_shape, read_call
 from jaxrnn.recurrence._learned_start import is_learnable, with_learned
-from jaxrnn.recurrence._stack_init import layer_inputs
+from jaxrnn.recurrence._sharding import place_like
 from jaxrnn.sequence import Ragged
 
 Carry = tuple[PyTree, ...]
@@ -32,9 +30,9 @@ class Shell(Types):
         time_major: Whether ``xs`` is ``(time, *batch, features)``.
         checkpoint_every: Keep the carry only every so many steps, and recompute between them in
             the backward pass.
-        implementation: As for :func:`jaxrnn.unroll`.
-        learn_initial_carry: Add the parameter ``initial_carry``, shared by all rows, from which
-            sequences start and restart.
+        implementation: Which backend runs the loop, as for :func:`jaxrnn.unroll`.
+        learn_initial_carry: Add the parameter ``initial_carry``. All rows share it, and start
+            from it at their first step and after each reset.
     """
 
     stack: Stack
@@ -51,16 +49,20 @@ class Shell(Types):
     @property
     def places(self) -> list[tuple[str, str]]:
         """Each cell's keys in the stack's tree, in the order of the carry."""
-        layers = range(self.stack.num_layers)
-        return [(f"layer_{index}", side) for index in layers for side in self.stack._cells]
+        layers = enumerate(self.stack._layers)
+        return [(f"layer_{index}", side) for index, layer in layers for side in layer]
+
+    @property
+    def directions(self) -> int:
+        return 2 if self.stack.bidirectional else 1
 
     @property
     def is_random(self) -> bool:
         """Whether a call that is not deterministic needs a key."""
-        return self.stack._is_random or any(cell.uses_key for cell in self.stack._cells.values())
+        return self.stack._is_random or any(cell.uses_key for cell in self.stack._cells)
 
-    def with_cells(self, forward: Cell, backward: Cell | None) -> Self:
-        """Returns a copy with other cells."""
+    def with_cells(self, forward: Any, backward: Any) -> Self:
+        """Returns a copy with other cells, or other lists of cells."""
         backward = backward if self.stack.bidirectional else None
         stack = dataclasses.replace(self.stack, cell=forward, backward_cell=backward)
         return dataclasses.replace(self, stack=stack)
@@ -72,6 +74,8 @@ class Shell(Types):
         """
 
         def plain(cell: Any) -> Any:
+            if isinstance(cell, tuple):
+                return tuple(map(plain, cell))
             if not isinstance(cell, DenseCell):
                 return cell
             cell = copy.copy(cell)
@@ -84,38 +88,20 @@ class Shell(Types):
 
     def describe(self, xs: Any, *, has_time: bool) -> tuple[tuple[int, ...], PyTree]:
         """Returns the batch shape of an input, and the shapes and types of one row's one step."""
-        cell, xs = self.stack.cell, self.cast_input(xs)
+        net, xs = self.stack, self.cast_input(xs)
         if isinstance(xs, Ragged):
             batch, xs, leading = (len(xs.starts) - 1,), xs.values, 1
         elif has_time:
-            batch = read_call(cell, xs, None, None, None, time_major=self.time_major)[2].batch_shape
+            batch = read_call(net, xs, None, None, None, time_major=self.time_major)[2].batch_shape
             leading = len(batch) + 1
         else:
-            batch = leading_shape(cell, xs, "x")
+            batch = leading_shape(net, xs, "x")
             leading = len(batch)
 
         def one(leaf: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(jnp.shape(leaf)[leading:], jnp.result_type(leaf))
 
         return batch, jax.tree.map(one, xs)
-
-    def init(
-        self,
-        key: PRNGKeyArray,
-        in_features: Any,
-        context: PyTree,
-        batch_shape: tuple[int, ...],
-        unbox: Callable[[PyTree], PyTree],
-    ) -> dict[str, Any]:
-        """:meth:`Stack.init`, for initialisers that wrap their arrays in metadata."""
-        net, dtype = self.stack, self.param_dtype
-        inputs = layer_inputs(
-            net._cells, net.num_layers, in_features, dtype, context, batch_shape, unbox
-        )
-        return {
-            f"layer_{index}": net._init_layer(jax.random.fold_in(key, index), features, dtype)
-            for index, features in enumerate(inputs)
-        }
 
     def cast_input(self, xs: Any) -> Any:
         """Applies ``dtype``. Integers are left to a user's cell, for which they may be ids."""
@@ -124,7 +110,7 @@ class Shell(Types):
         if isinstance(xs, Ragged):
             return xs.replace(values=self.cast_input(xs.values))
         counts = hasattr(xs, "dtype") and xs.dtype.kind in "biu"
-        if counts and isinstance(self.stack.cell, DenseCell):
+        if counts and isinstance(self.stack._cells[0], DenseCell):
             return jnp.asarray(xs, self.dtype)
         return self.cast(xs)
 
@@ -133,14 +119,17 @@ class Shell(Types):
         start = jax.tree.map(lambda v: v if is_learnable(v) else None, start)
         return cast_floats(start, self.param_dtype)
 
-    def initial_carry(self, start: Carry, learned: Carry | None, batch_shape: Any) -> Carry:
+    def initial_carry(
+        self, start: Carry, learned: Carry | None, batch_shape: Any, like: PyTree = None
+    ) -> Carry:
         """Returns the cells' own ``start`` with the learned values in it, as calls return it."""
         if learned is not None:
             start = with_learned(start, learned, len(batch_tuple(batch_shape)))
         types = [
             jax.ShapeDtypeStruct((), t) for t in (self.dtype, self.param_dtype) if t is not None
         ]
-        return cast_floats(start, carry_dtype(types, start))
+        start = cast_floats(start, carry_dtype(types, start))
+        return place_like(start, like, batch_tuple(batch_shape))
 
     def apply(
         self, params: PyTree, start: Carry | None, xs: Any, **keywords: Any

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from jaxrnn.cells._fields import check_dtype
 from jaxrnn.cells._precision import cast_floats
 
 
@@ -33,6 +34,5 @@ class Types:
 
 def _floating_type(name: str, dtype: Any) -> Any:
     """Returns one spelling of a floating type, so that equal options compare equal."""
-    if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
-        raise ValueError(f"{name} must be a floating type such as jnp.float32, got {dtype!r}.")
+    check_dtype(name, dtype)
     return jnp.dtype(dtype)

@@ -5,17 +5,20 @@ carries, and the stack gets those as arguments.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray, PyTree
 
+from jaxrnn._flax._options import make_shell
 from jaxrnn._flax._shell import Carry, Shell
 from jaxrnn.cells import Cell
 from jaxrnn.recurrence._contract import features_of
 from jaxrnn.recurrence._merge import merge_directions
+from jaxrnn.recurrence._noise import Tick
 
 
 class Shapes(NamedTuple):
@@ -35,16 +38,21 @@ class Shapes(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Wrapped(Cell):
-    """A Flax cell, whose ``params`` are all of its variables.
+    """A Flax cell. Its ``params`` are all of its variables, and a key for each random stream.
+
+    A stream that changes with time folds the number of the step into its key. It therefore works
+    in evaluation too, when the stack has no key and its regularisers are off.
 
     Attributes:
-        call: The pure function ``(variables, carry, x, key) -> (carry, y)``.
+        call: The pure function ``(params, carry, x, tick, **context) -> (carry, y)``.
         carry: One row's carry.
     """
 
     call: Any = None
     num_feature_axes: Any = 1
     uses_key: bool = False
+    uses_context: bool = False
+    _uses_index: bool = False
     carry: Shapes = Shapes.of(())  # noqa: RUF009
 
     def init(self, key: PRNGKeyArray, in_features: Any) -> PyTree:
@@ -53,8 +61,9 @@ class Wrapped(Cell):
     def initial_carry(self, batch_shape: tuple[int, ...]) -> PyTree:
         return zeros(self.carry.tree(), batch_shape)
 
-    def step(self, params: PyTree, carry: PyTree, x: PyTree, key: Any = None) -> Any:
-        return self.call(params, carry, x, key)
+    def step(self, params: PyTree, carry: PyTree, x: PyTree, key: Any = None, **extras: Any) -> Any:
+        tick = key if isinstance(key, Tick) else Tick(key, jnp.int32(0))
+        return self.call(params, carry, x, tick, **extras)
 
 
 def zeros(features: PyTree, batch_shape: tuple[int, ...]) -> PyTree:
@@ -62,37 +71,87 @@ def zeros(features: PyTree, batch_shape: tuple[int, ...]) -> PyTree:
     return jax.tree.map(lambda v: jnp.zeros(batch_shape + v.shape, v.dtype), features)
 
 
-def as_features(in_features: Any) -> PyTree:
-    """Turns a width or a shape into the :class:`jax.ShapeDtypeStruct` that it stands for."""
-    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(in_features)):
-        return in_features
-    shape = in_features if isinstance(in_features, tuple | list) else (in_features,)
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
-
-
 def input_shape(features: PyTree, batch_shape: tuple[int, ...]) -> Any:
     """What a Flax cell's ``initialize_carry`` takes."""
     return jax.tree.map(lambda v: batch_shape + v.shape, features)
 
 
+def context_keywords(cell: Any, context: PyTree) -> dict[str, PyTree]:
+    """Returns ``{"context": context}`` if there is one and the cell's ``__call__`` takes it."""
+    parameters = inspect.signature(type(cell).__call__).parameters
+    named = parameters.get("context")
+    if context is not None:
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        return {"context": context} if named or takes_any else {}
+    if named and named.default is named.empty:
+        raise ValueError(f"{type(cell).__name__}.__call__ needs a context, but context is None.")
+    return {}
+
+
+def _listed(cells: Any) -> list[Any]:
+    return list(cells) if isinstance(cells, list | tuple) else [] if cells is None else [cells]
+
+
 def is_wrapped(cell: Any, backward_cell: Any, is_flax: Callable[[Any], bool]) -> bool:
-    """Whether the cells are Flax's. Both directions must be of one kind."""
-    if backward_cell is not None and is_flax(backward_cell) != is_flax(cell):
+    """Whether the cells are Flax's. All layers and directions must be of one kind."""
+    cells = _listed(cell) + _listed(backward_cell)
+    if len(set(map(is_flax, cells))) > 1:
         raise ValueError(
-            "cell and backward_cell must both be Flax cells or both be jaxrnn cells, got "
-            f"{type(cell).__name__} and {type(backward_cell).__name__}."
+            "cell and backward_cell must both be Flax cells or both be jaxrnn cells, in every "
+            f"layer, got {', '.join(type(one).__name__ for one in cells)}."
         )
-    return is_flax(cell)
+    return any(map(is_flax, cells))
 
 
-def walk_layers(shell: Shell, features: PyTree, visit: Callable[[int, PyTree], PyTree]) -> None:
+def refuse_stream_option(name: str, value: Any) -> None:
+    """Raises if an option for the streams of a Flax cell was given with a jaxrnn cell."""
+    if value is not None:
+        raise ValueError(
+            f"{name}={value!r} applies to the random streams of a Flax cell, but cell is a jaxrnn "
+            "cell, which gets a new key at every step."
+        )
+
+
+def outline(cell: Any, options: Mapping[str, Any], stand_in: Callable[[Any], Cell]) -> Shell:
+    """Returns a shell with the layers and directions of the Flax cells, which cannot run yet."""
+
+    def replaced(cells: Any) -> Any:
+        if isinstance(cells, list | tuple):
+            return tuple(map(stand_in, cells))
+        return None if cells is None else stand_in(cells)
+
+    backward = replaced(options.get("backward_cell"))
+    return make_shell(replaced(cell), {**options, "backward_cell": backward})
+
+
+def deal_cells(shell: Shell, cell: Any, backward_cell: Any) -> list[tuple[Any, bool]]:
+    """Returns each layer's and direction's cell, and whether an earlier one was dealt it too."""
+    dealt = []
+    for index in range(len(shell.places)):
+        layer, side = divmod(index, shell.directions)
+        borrows = bool(side) and backward_cell is None
+        given = backward_cell if side and not borrows else cell
+        if isinstance(given, list | tuple):
+            dealt.append((given[layer], borrows))
+        else:
+            dealt.append((given, borrows or layer > 0))
+    return dealt
+
+
+def walk_layers(
+    shell: Shell,
+    features: PyTree,
+    batch_shape: tuple[int, ...],
+    visit: Callable[[int, PyTree], PyTree],
+) -> None:
     """Calls ``visit(index, features)`` for each cell, with the features that it will read.
 
-    It returns its cell's output for a batch of one, of which only the shapes are used.
+    ``visit`` returns its cell's output for a batch of shape ``batch_shape``. Only the shapes of
+    that output are used.
     """
-    sides = len(shell.stack._cells)
+    sides, rank = shell.directions, len(batch_shape)
     for first in range(0, len(shell.places), sides):
-        outputs = [features_of(visit(first + side, features), 1) for side in range(sides)]
+        outputs = [features_of(visit(first + side, features), rank) for side in range(sides)]
         if first + sides < len(shell.places):
             joined = merge_directions("concat", zeros(outputs, (1,)), 1)
             features = features_of(joined, 1)
@@ -100,17 +159,18 @@ def walk_layers(shell: Shell, features: PyTree, visit: Callable[[int, PyTree], P
 
 def assemble(
     shell: Shell,
-    cells: Sequence[Any],
+    steps: Sequence[Wrapped],
     variables: Sequence[PyTree],
     start: Carry,
     batch_shape: tuple[int, ...],
 ) -> tuple[Shell, dict[str, Any]]:
-    """Returns the shell that runs ``cells``, one for each direction, and its stack's tree."""
-    cells = [
-        dataclasses.replace(cell, carry=Shapes.of(features_of(carry, len(batch_shape))))
-        for cell, carry in zip(cells, start, strict=False)
-    ]
+    """Returns the shell that runs ``steps``, one for each layer and direction, and its tree."""
+    cells: list[Wrapped] = []
+    for step, carry in zip(steps, start, strict=True):
+        cell = dataclasses.replace(step, carry=Shapes.of(features_of(carry, len(batch_shape))))
+        # Repeats of a cell become one object, so that they run together even if it has no hash.
+        cells.append(next((c for c in cells if c.call is cell.call and c == cell), cell))
     params: dict[str, Any] = {}
     for (layer, side), tree in zip(shell.places, variables, strict=True):
         params.setdefault(layer, {})[side] = tree
-    return shell.with_cells(cells[0], cells[-1]), params
+    return shell.with_cells(cells[:: shell.directions], cells[1 :: shell.directions]), params

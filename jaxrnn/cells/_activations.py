@@ -1,6 +1,8 @@
-"""Activations, and how a kernel recognises the ones that it implements."""
+"""Activations, and the names by which exporters and ``pickle`` know those of JAX."""
 
+import importlib
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +23,25 @@ _SPELLINGS = {
 def standard_name(activation: Activation) -> str | None:
     """Names JAX's own sigmoid, tanh and relu. Flax re-exports the same objects."""
     return next((name for name, forms in _SPELLINGS.items() if activation in forms), None)
+
+
+class JaxFunction(NamedTuple):
+    """Names one of JAX's public functions. Most cannot be pickled, or come back as others."""
+
+    module: str
+    name: str
+
+    def find(self) -> Any:
+        return getattr(importlib.import_module(self.module), self.name)
+
+
+def by_name(value: Any) -> Any:
+    """Returns the name of ``value`` if it is one of JAX's public functions, or else ``value``."""
+    for module in (jax.nn, jnp, jax.lax) if callable(value) else ():
+        for name, member in vars(module).items():
+            if member is value:
+                return JaxFunction(module.__name__, name)
+    return value
 
 
 def activate(activation: Activation, x: Array, clip: float | None) -> Array:

@@ -9,13 +9,14 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 
 class Cell(abc.ABC):
-    """One time step of a recurrence, as pure functions.
+    """One time step of a recurrence, written as pure functions.
 
-    A subclass writes :meth:`init`, :meth:`initial_carry` and :meth:`step`. Padding, resets,
-    reversal, layers, directions and checkpointing then come from :func:`unroll` and
-    :class:`Stack`. Directions and layers may be vmapped, so :meth:`step` must allow that. A cell
-    holds no arrays; make it a frozen dataclass, and calls outside ``jit`` reuse their compiled
-    code.
+    A subclass writes :meth:`init`, :meth:`initial_carry` and :meth:`step`. :func:`unroll` and
+    :class:`Stack` then add padding, resets, reversal, layers, directions and checkpointing. They
+    may run :meth:`step` under ``vmap``, so it must allow that.
+
+    A cell holds no arrays. Make it a frozen dataclass: calls outside ``jit`` can then reuse their
+    compiled code.
 
     Attributes:
         num_feature_axes: How many trailing axes of ``x`` are not batch: 3 for images, 0 for
@@ -29,6 +30,7 @@ class Cell(abc.ABC):
     num_feature_axes: Any = 1
     uses_context: bool = False
     uses_key: bool = False
+    _uses_index = False  # if true, `key=` is a Tick, which also holds the number of the step
 
     @abc.abstractmethod
     def init(self, key: PRNGKeyArray, in_features: Any) -> PyTree:
@@ -69,6 +71,10 @@ class Cell(abc.ABC):
     ) -> tuple[PyTree, PyTree]:
         """Finishes :meth:`step` from :meth:`project_input`'s result and the step's keywords."""
         return self.step(params, carry, projected, **extras)
+
+    def _feature_axes(self, x: PyTree) -> Any:
+        """``num_feature_axes``, for a built-in cell that reads inputs of more than one form."""
+        return self.num_feature_axes
 
 
 def splits_input(cell: Cell) -> bool:

@@ -5,16 +5,29 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrnn.cells import _fields, _initializers
-from jaxrnn.cells._carry import fit_carry
+from jaxrnn.cells._carry import fit_carry, plain_structure, show_shapes
 from jaxrnn.cells._initializers import Initializer
 from jaxrnn.cells._precision import carry_dtype, cast_floats, matmul, product_dtype
 from jaxrnn.cells._stored import Layout, Params, StoredCell, add_bias, input_product
 
 Product = Callable[[str, Array], Array]
+
+
+def check_order(model: Any, carry: Any, x: Any) -> None:
+    """Raises if a cell's or a stack's ``step`` was given its input first and its carry second."""
+    if not isinstance(x, tuple) or carry is None:
+        return
+    expected = plain_structure(jax.eval_shape(lambda: model.initial_carry(())))
+    if plain_structure(x) == expected != plain_structure(carry):
+        raise ValueError(
+            f"step takes the carry before x, but they seem to be swapped: got carry "
+            f"{show_shapes(carry)} and x {show_shapes(x)}."
+        )
 
 
 class Projected(NamedTuple):
@@ -29,7 +42,7 @@ class DenseCell(StoredCell):
     """A cell over vectors, with the stored arrays ``input_kernel`` and ``recurrent_kernel``.
 
     A subclass gives :meth:`layout` and :meth:`update`. It multiplies only through the
-    ``product`` that it is handed, so a schedule can move the weights' gradients out of its loop.
+    ``product`` that it is handed, which follows the rules for half precision.
     """
 
     use_bias: bool = True
@@ -67,9 +80,11 @@ class DenseCell(StoredCell):
 
     def step(self, params: Params, carry: Any, x: Float[Array, "*batch in"]) -> tuple[Any, Array]:
         """Returns ``(carry, y)`` after one step."""
-        x = jnp.asarray(x)
+        check_order(self, carry, x)
+        x = jax.tree.map(jnp.asarray, x) if self._feature_axes(x) == (1, 0) else jnp.asarray(x)
         self.check_input(params, x)
-        carry = fit_carry("carry", carry, self, x.shape[:-1], carry_dtype(params, x))
+        values = self._values(x)
+        carry = fit_carry("carry", carry, self, values.shape[:-1], carry_dtype(params, values))
         return self.step_projected(params, carry, self.project_input(params, x))
 
     def project_input(self, params: Params, x: Float[Array, "*batch in"]) -> Projected:

@@ -15,6 +15,29 @@ def check_positive(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be a positive integer, got {value!r}.")
 
 
+def check_heads(num_heads: Any, features: int) -> None:
+    """Raises unless the units can be shared equally among ``num_heads`` heads."""
+    check_positive("num_heads", num_heads)
+    if features % num_heads:
+        raise ValueError(f"num_heads must divide features={features}, got {num_heads}.")
+
+
+def check_dtype(name: str, dtype: Any, kind: Any = jnp.floating) -> None:
+    """Raises unless ``dtype`` is a type of the given kind."""
+    if dtype is None or not jnp.issubdtype(dtype, kind):
+        raise ValueError(f"{name} must be a floating type such as jnp.float32, got {dtype!r}.")
+
+
+def check_not_input(in_features: Any) -> None:
+    """Raises if ``init`` was given the input itself, as Flax's ``init`` would be."""
+    for leaf in jax.tree.leaves(in_features):
+        if isinstance(leaf, np.ndarray | jax.Array):
+            raise ValueError(
+                "in_features must be the width of one input vector, such as xs.shape[-1], got an "
+                f"array of shape {leaf.shape}. init takes no input, only its description."
+            )
+
+
 def check_clip(clip: Any) -> None:
     """Raises unless ``clip`` is ``None`` or a positive number."""
     if clip is not None and not (isinstance(clip, numbers.Real) and float(clip) > 0):
@@ -44,10 +67,11 @@ def check_key(key: Any, *, required: bool = False) -> None:
 
 def input_width(in_features: Any) -> int:
     """Reads the width of a vector input from any form of ``in_features``."""
+    check_not_input(in_features)
     shape = in_features.shape if isinstance(in_features, jax.ShapeDtypeStruct) else in_features
     if isinstance(shape, tuple | list) and len(shape) == 1:
         shape = shape[0]
-    if isinstance(shape, np.ndarray | jax.Array) or not isinstance(shape, numbers.Integral):
+    if not isinstance(shape, numbers.Integral):
         raise ValueError(
             "in_features must be the width of one input vector, such as xs.shape[-1], "
             f"got {in_features!r}."

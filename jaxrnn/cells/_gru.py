@@ -30,8 +30,8 @@ class GRUCell(DenseCell):
         reset_after: True is the form above, which PyTorch and Flax use. False is the paper's,
             :math:`n = \tanh(a_n + (r h) U_n)`. Weights do not carry over between the two.
         clip: Bounds the argument of each gate and of the candidate.
-        gate_activation: Stands for :math:`\sigma`.
-        candidate_activation: Stands for tanh.
+        gate_activation: The function used in place of :math:`\sigma`.
+        candidate_activation: The function used in place of tanh.
         kernel_init: Initialises ``input_kernel``.
         recurrent_kernel_init: Initialises ``recurrent_kernel``.
         bias_init: Initialises ``bias`` and ``candidate_bias``.

@@ -25,9 +25,12 @@ class LRUCell(StoredLinearCell):
         \lambda = \exp(-e^\nu + i e^\theta), \quad h' = \lambda h + \gamma \, (x B), \quad
         y = \operatorname{Re}(h' C) + x D, \quad \gamma = \sqrt{1 - |\lambda|^2}
 
-    :math:`|\lambda| < 1` whatever is learned. The paper starts :math:`\gamma` at this value and
-    then learns it; here it follows :math:`\lambda`, and :math:`B` can learn any other scale.
-    The cell is linear in ``x`` too, so put a nonlinearity between such layers.
+    :math:`|\lambda| < 1` whatever is learned. The cell is linear in ``x`` too, so put a
+    nonlinearity between such layers.
+
+    It departs from the paper in three ways. The paper learns :math:`\gamma`, which here follows
+    :math:`\lambda`. :math:`B` starts at twice, and :math:`C` at half, the variance that the
+    paper's reference code gives them. :math:`D` is a dense matrix, where the paper's is diagonal.
 
     The carry is the pair ``(real, imaginary)`` of :math:`h`. The parameters are real as well:
 

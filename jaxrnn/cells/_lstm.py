@@ -40,9 +40,9 @@ class LSTMCell(DenseCell):
         projection: If given, :math:`h'` is multiplied by ``projection_kernel`` to this width.
         coupled: Sets :math:`f = 1 - i`. The f block is still stored, and unused.
         clip: Bounds the argument of each gate and of the candidate; ``c`` is not bounded.
-        gate_activation: Stands for :math:`\sigma`.
-        candidate_activation: Stands for the first tanh.
-        cell_activation: Stands for the second tanh.
+        gate_activation: The function used in place of :math:`\sigma`.
+        candidate_activation: The function used in place of the first tanh.
+        cell_activation: The function used in place of the second tanh.
         kernel_init: Initialises ``input_kernel`` and ``projection_kernel``.
         recurrent_kernel_init: Initialises ``recurrent_kernel``.
         bias_init: Initialises ``bias``.

@@ -37,9 +37,32 @@ def matmul(
     operand: Float[Array, "*batch m"], matrix: Float[Array, "m n"], dtype: Any
 ) -> Float[Array, "*batch n"]:
     """Multiplies in ``dtype`` and sums in at least float32."""
-    sums = np.float64 if dtype == np.float64 else np.float32
     if matrix.shape[0] == 1:
         # XLA would fuse a product of one term into the gates, at a third of the speed on a CPU.
         operand = jnp.concatenate([operand, jnp.zeros_like(operand)], axis=-1)
         matrix = jnp.concatenate([matrix, jnp.zeros_like(matrix)])
-    return jnp.matmul(operand.astype(dtype), matrix.astype(dtype), preferred_element_type=sums)
+    operand, matrix = operand.astype(dtype), matrix.astype(dtype)
+    return jnp.matmul(operand, matrix, preferred_element_type=_sum_dtype(dtype))
+
+
+def matmul_by_head(
+    operand: Float[Array, "*batch n"],
+    matrix: Float[Array, "n/heads blocks*n"],
+    heads: int,
+    dtype: Any,
+) -> Float[Array, "*batch blocks*n"]:
+    """Like :func:`matmul`, but column ``j`` of each block reads only the head that holds ``j``."""
+    if heads == 1:
+        return matmul(operand, matrix, dtype)
+    batch, width = operand.shape[:-1], matrix.shape[0]
+    product = jnp.einsum(
+        "...hi,ibhj->...bhj",
+        operand.astype(dtype).reshape(*batch, heads, width),
+        matrix.astype(dtype).reshape(width, -1, heads, width),
+        preferred_element_type=_sum_dtype(dtype),
+    )
+    return product.reshape(*batch, matrix.shape[1])
+
+
+def _sum_dtype(dtype: Any) -> Any:
+    return np.float64 if dtype == np.float64 else np.float32

@@ -17,7 +17,7 @@ class SimpleCell(DenseCell):
         features: The width of ``h``.
         use_bias: Whether :math:`b` exists.
         clip: Bounds the argument of the activation.
-        activation: Stands for tanh. ``jax.nn.relu`` has a kernel too.
+        activation: The function used in place of tanh.
         kernel_init: Initialises ``input_kernel``.
         recurrent_kernel_init: Initialises ``recurrent_kernel``.
         bias_init: Initialises ``bias``.

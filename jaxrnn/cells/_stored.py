@@ -3,13 +3,14 @@
 import abc
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxrnn.cells import _fields, _initializers
+from jaxrnn.cells._activations import JaxFunction, by_name
 from jaxrnn.cells._base import Cell
 from jaxrnn.cells._initializers import Initializer, Shape
 from jaxrnn.cells._precision import carry_dtype, matmul, product_dtype
@@ -50,6 +51,17 @@ class StoredCell(Cell):
             if field.name.endswith(("activation", "_init")):
                 _fields.check_function(field.name, getattr(self, field.name))
 
+    def __deepcopy__(self, memo: Any) -> Self:
+        # A cell cannot change. Copies of its activations would not compare equal to them.
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: by_name(value) for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            vars(self)[name] = value.find() if isinstance(value, JaxFunction) else value
+
     @abc.abstractmethod
     def layout(self, in_features: int) -> Layout:
         """The shape and initialiser of every stored array."""
@@ -57,6 +69,8 @@ class StoredCell(Cell):
     def init(self, key: PRNGKeyArray, in_features: Any, *, dtype: Any = jnp.float32) -> Params:
         """Returns new parameters of type ``dtype``, for inputs of width ``in_features``."""
         _fields.check_key(key, required=True)
+        if dtype is not None:
+            _fields.check_dtype("dtype", dtype)
         layout = self.layout(_fields.input_width(in_features))
         # Folding in the position keeps an array's values the same whatever options follow it.
         return {
@@ -68,8 +82,13 @@ class StoredCell(Cell):
         """Returns zeros."""
         return jnp.zeros((*_fields.batch_tuple(batch_shape), self.features), dtype)
 
+    def _values(self, x: Any) -> Any:
+        """The array of features in an input, which for most cells is all of it."""
+        return x
+
     def check_input(self, params: Any, x: Any, name: str = "params", x_name: str = "x") -> None:
         """Raises unless ``params`` are this cell's, and made for inputs as wide as ``x``."""
+        x = self._values(x)
         if not hasattr(x, "shape") or not x.shape or jnp.issubdtype(x.dtype, jnp.complexfloating):
             raise ValueError(
                 f"{x_name} must be one real array with a last axis of features for "

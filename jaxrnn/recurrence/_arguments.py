@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import textwrap
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jaxrnn.cells._fields import check_positive
 from jaxrnn.recurrence._explain import is_explaining
 from jaxrnn.sequence import Ragged, pad
 from jaxrnn.sequence._ragged import pad_rows, rows_like
-from jaxrnn.sequence._steps import check_flags, check_lengths
+from jaxrnn.sequence._steps import as_array, check_flags, check_lengths
 
 
 class Flags(NamedTuple):
@@ -59,6 +60,12 @@ class Settings:
         return (self.time, *self.batch_shape) if self.time_major else (*self.batch_shape, self.time)
 
 
+class Reader(Protocol):
+    """A cell or a stack."""
+
+    def _feature_axes(self, x: PyTree) -> Any: ...
+
+
 def check_cell(name: str, cell: Any) -> None:
     """Raises unless ``cell`` is a :class:`Cell`."""
     if not isinstance(cell, Cell):
@@ -71,29 +78,59 @@ def check_cell(name: str, cell: Any) -> None:
         raise ValueError(f"{name} must be an instance of jaxrnn.Cell, got {got}.{hint}")
 
 
-def leading_shape(cell: Cell, xs: PyTree, name: str = "xs") -> tuple[int, ...]:
+def leading_shape(reader: Reader, xs: PyTree, name: str = "xs") -> tuple[int, ...]:
     """The axes that all leaves of ``xs`` have before their feature axes."""
+    axes = reader._feature_axes(xs)
     try:
-        counts = jax.tree.leaves(jax.tree.broadcast(cell.num_feature_axes, xs))
+        counts = jax.tree.leaves(jax.tree.broadcast(axes, xs))
     except ValueError:
         raise ValueError(
-            f"{name} must be built like the cell's num_feature_axes, {cell.num_feature_axes}, "
-            f"got {show_shapes(xs)}."
+            f"{name} must be built like the cell's num_feature_axes, {axes}, got {_describe(xs)}."
         ) from None
     shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(xs)]
     leads = {shape[: len(shape) - count] for shape, count in zip(shapes, counts, strict=True)}
-    if len(leads) != 1 or any(len(s) < count for s, count in zip(shapes, counts, strict=True)):
-        got = "a list of numbers; make it an array" if shapes and not any(shapes) else None
+    if len(leads) == 1 and all(len(s) >= count for s, count in zip(shapes, counts, strict=True)):
+        return leads.pop()
+    if isinstance(xs, list) and len(leads) > 1 and len({shape[1:] for shape in shapes}) == 1:
+        lengths = [shape[:1] for shape in shapes]
         raise ValueError(
-            f"{name} must be an array, or a pytree of arrays with the same leading axes, ending "
-            f"in {cell.num_feature_axes} feature axes (the cell's num_feature_axes), "
-            f"got {got if isinstance(xs, list) and got else show_shapes(xs)}."
+            f"{name} must be one array, got a list of {len(xs)} sequences of unequal length, from "
+            f"{sum(min(lengths))} to {sum(max(lengths))} steps. Pad them into one array and pass "
+            "seq_lengths, or join them in a jaxrnn.sequence.Ragged."
         )
-    return leads.pop()
+    raise ValueError(
+        f"{name} must be an array, or a pytree of arrays with the same leading axes, ending in "
+        f"{axes} feature axes (the cell's num_feature_axes), got {_describe(xs)}."
+    )
+
+
+def _describe(xs: PyTree) -> str:
+    leaves = jax.tree.leaves(xs)
+    if isinstance(xs, list) and leaves and not any(map(jnp.ndim, leaves)):
+        return "a list of numbers; make it an array"
+    return textwrap.shorten(show_shapes(xs), 200, placeholder=" ...")
+
+
+def _hint(name: str, given: Any, lead: tuple[int, ...], time_major: bool) -> str:
+    """Says how flags or lengths of the wrong shape probably came about, if the shape shows it."""
+    shape = as_array(name, given).shape
+    time, batch = (lead[0], lead[1:]) if time_major else (lead[-1], lead[:-1])
+    if name == "seq_lengths":
+        wanted, swapped = batch, lead[:-1] if time_major else lead[1:]
+    else:
+        wanted, swapped = lead, (*batch, time) if time_major else (time, *batch)
+    if shape == (*wanted, 1) or (shape[:-1] == wanted and name != "seq_lengths"):
+        return f"It has one axis too many: pass {name}[..., 0]."
+    if shape != swapped:
+        return ""
+    return (
+        f"xs was read as batch {batch} and {time} steps; "
+        f"if time is {'not ' if time_major else ''}first, pass time_major={not time_major}."
+    )
 
 
 def read_call(
-    cell: Cell, xs: Any, seq_lengths: Any, mask: Any, resets: Any, **options: Any
+    reader: Reader, xs: Any, seq_lengths: Any, mask: Any, resets: Any, **options: Any
 ) -> tuple[PyTree, Flags, Settings]:
     """Returns the input as padded arrays, with its checked flags and the call's settings."""
     time_major = options["time_major"]
@@ -103,11 +140,11 @@ def read_call(
                 f"{'time_major' if time_major else 'seq_lengths'} cannot be given with a Ragged "
                 "xs, whose offsets already place every step."
             )
-        rows = leading_shape(cell, xs.values, "xs.values")
+        rows = leading_shape(reader, xs.values, "xs.values")
         if len(rows) != 1:
             raise ValueError(
-                f"xs.values must have one axis of rows before {cell.num_feature_axes} feature "
-                f"axes, got {show_shapes(xs.values)}."
+                f"xs.values must have one axis of rows before "
+                f"{reader._feature_axes(xs.values)} feature axes, got {show_shapes(xs.values)}."
             )
         given = [
             None if value is None else check_flags(name, value, rows)
@@ -115,20 +152,19 @@ def read_call(
         ]
         (mask, resets), (xs, seq_lengths) = pad_rows(xs, given), pad(xs)
 
-    lead = leading_shape(cell, xs)
+    lead = leading_shape(reader, xs)
     if not lead:
         layout = "(time, *batch, features)" if time_major else "(*batch, time, features)"
         raise ValueError(f"xs must be {layout}, got {show_shapes(xs)}, which has no time axis.")
     time, batch = (lead[0], lead[1:]) if time_major else (lead[-1], lead[:-1])
-    swapped = (
-        f"xs of shape {show_shapes(xs)} was read as batch {batch} and {time} steps; "
-        f"if time is {'not ' if time_major else ''}first, pass time_major={not time_major}."
+    if seq_lengths is not None:
+        hint = _hint("seq_lengths", seq_lengths, lead, time_major)
+        seq_lengths = check_lengths(seq_lengths, batch, time, hint=hint)
+    mask, resets = (
+        None if v is None else check_flags(name, v, lead, hint=_hint(name, v, lead, time_major))
+        for name, v in (("mask", mask), ("resets", resets))
     )
-    flags = Flags(
-        None if seq_lengths is None else check_lengths(seq_lengths, batch, time, hint=swapped),
-        None if mask is None else check_flags("mask", mask, lead, hint=swapped),
-        None if resets is None else check_flags("resets", resets, lead, hint=swapped),
-    )
+    flags = Flags(seq_lengths, mask, resets)
     return xs, flags, Settings(batch, time, **options)
 
 
@@ -152,7 +188,8 @@ def _is_value(thing: Any) -> bool:
         hash(thing)
     except TypeError:
         return False
-    return all(_is_value(part) for part in vars(thing).values() if hasattr(part, "initial_carry"))
+    parts = [p for v in vars(thing).values() for p in (v if isinstance(v, tuple) else (v,))]
+    return all(_is_value(part) for part in parts if hasattr(part, "initial_carry"))
 
 
 def same_cell(first: Cell, second: Cell) -> bool:

@@ -25,6 +25,19 @@ def with_batch(features: PyTree, batch_shape: tuple[int, ...]) -> PyTree:
     return jax.tree.map(lambda v: jax.ShapeDtypeStruct(batch_shape + v.shape, v.dtype), features)
 
 
+def is_described(in_features: Any) -> bool:
+    """Whether ``in_features`` is given as types, and not as a width or a shape."""
+    return any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(in_features))
+
+
+def as_features(in_features: Any, dtype: Any = jnp.float32) -> PyTree:
+    """Turns a width or a shape into the :class:`jax.ShapeDtypeStruct` that it stands for."""
+    if is_described(in_features):
+        return in_features
+    shape = tuple(in_features) if isinstance(in_features, tuple | list) else (in_features,)
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
 def as_in_features(features: PyTree) -> Any:
     """The plainest form that ``Cell.init`` takes: a width, a shape, or the pytree itself."""
     if not isinstance(features, jax.ShapeDtypeStruct):
@@ -48,7 +61,9 @@ def check_step(
     if isinstance(cell, StoredCell) and splits_input(cell):
         cell.check_input(params, xs, name, "xs")
         if isinstance(cell, DenseCell):
-            return jax.ShapeDtypeStruct((cell.out_features,), product_dtype(params, xs))
+            return jax.ShapeDtypeStruct(
+                (cell.out_features,), product_dtype(params, cell._values(xs))
+            )
     if cell.uses_context and context is None:
         raise ValueError(f"{type(cell).__name__} has uses_context set, but context is None.")
     features = features_of(xs, len(batch_shape) + 1)

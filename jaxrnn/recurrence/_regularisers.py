@@ -1,4 +1,4 @@
-"""What a :class:`Stack` does around its cells: dropout, weight dropout, zoneout, residuals."""
+"""What a :class:`Stack` does around its cells: three kinds of dropout, zoneout and residuals."""
 
 import dataclasses
 import numbers
@@ -13,7 +13,9 @@ from jaxrnn.backends._padding import where
 from jaxrnn.cells import Cell
 from jaxrnn.cells._carry import show_shapes
 from jaxrnn.recurrence._arguments import Settings
-from jaxrnn.recurrence._noise import Zoneout, draw_masks, is_inexact
+from jaxrnn.recurrence._noise import Keyed, apply_dropout, draw_masks, is_inexact
+from jaxrnn.recurrence._recurrent_dropout import RecurrentDropout
+from jaxrnn.recurrence._zoneout import Rates, Zoneout
 
 
 def check_rate(name: str, rate: Any) -> None:
@@ -40,12 +42,13 @@ def layer_keys(key: PRNGKeyArray | None, index: int | Array) -> LayerKeys:
 
 @dataclasses.dataclass(frozen=True)
 class Regularisers:
-    """The :class:`Stack` fields of these names. Given no key, a method changes nothing."""
+    """The :class:`Stack` fields of these names. Given no key, a method draws nothing."""
 
     dropout: float
     dropout_per_sequence: bool
     weight_dropout: float
-    zoneout: float
+    recurrent_dropout: float
+    zoneout_mean: bool | None
     residual: bool
 
     def input_masks(self, features: PyTree, key: Any, settings: Settings) -> PyTree:
@@ -62,26 +65,38 @@ class Regularisers:
         return xs if masks is None else apply_dropout(xs, masks, self.dropout)
 
     def check_weights(self, params: PyTree, name: str) -> None:
-        """Raises if there is weight dropout and nothing for it to act on."""
-        if self.weight_dropout and not (
-            isinstance(params, Mapping) and "recurrent_kernel" in params
-        ):
-            raise ValueError(
-                f"weight_dropout={self.weight_dropout} needs a cell with a 'recurrent_kernel' "
-                f"among its parameters, but {name} is {show_shapes(params)}."
-            )
+        """Raises if a dropout needs a recurrent kernel, and the cell has none."""
+        if isinstance(params, Mapping) and "recurrent_kernel" in params:
+            return
+        for option in ("weight_dropout", "recurrent_dropout"):
+            if rate := getattr(self, option):
+                raise ValueError(
+                    f"{option}={rate} needs a cell with a 'recurrent_kernel' among its "
+                    f"parameters, but {name} is {show_shapes(params)}."
+                )
 
-    def drop_weights(self, params: PyTree, key: Any) -> PyTree:
-        """Returns one cell's parameters as this call uses them."""
-        if key is None or not self.weight_dropout:
+    def wrap_cell(self, cell: Cell, zoneout: Rates, key: Any) -> Cell:
+        """Returns the cell to run, with the regularisers that act inside its step."""
+        if any(zoneout) and (key is not None or self.zoneout_mean):
+            cell = Zoneout(cell, zoneout, draws=key is not None)
+        if self.recurrent_dropout and key is not None:
+            cell = RecurrentDropout(cell, self.recurrent_dropout)
+        return cell
+
+    def wrap_params(self, params: PyTree, key: Any) -> PyTree:
+        """Returns the parameters of :meth:`wrap_cell`'s cell, after weight dropout."""
+        if key is None:
             return params
-        kernel = params["recurrent_kernel"]
-        masks = draw_masks(key, self.weight_dropout, kernel)
-        return {**params, "recurrent_kernel": apply_dropout(kernel, masks, self.weight_dropout)}
-
-    def zone(self, cell: Cell, key: Any) -> Cell:
-        """Returns the cell to run, which without zoneout is ``cell``."""
-        return cell if key is None or not self.zoneout else Zoneout(cell, self.zoneout)
+        if self.weight_dropout:
+            kernel = params["recurrent_kernel"]
+            masks = draw_masks(key, self.weight_dropout, kernel)
+            params = {
+                **params,
+                "recurrent_kernel": apply_dropout(kernel, masks, self.weight_dropout),
+            }
+        if self.recurrent_dropout:  # folded far from the splits that weight dropout takes
+            return Keyed(params, jax.random.fold_in(key, 0x6A1))
+        return params
 
     def connect(self, xs: PyTree, ys: PyTree, real: Array | None) -> PyTree:
         """Adds a layer's inputs to its outputs at the real steps, if their shapes agree."""
@@ -91,20 +106,12 @@ class Regularisers:
         def add(x: Array, y: Array) -> Array:
             if not (is_inexact(x) and is_inexact(y)):
                 return y
-            return (where(real, x, 0) + y).astype(y.dtype)
+            return _add(where(real, x, 0), y)
 
         return jax.tree.map(add, xs, ys)
 
 
-def apply_dropout(tree: PyTree, masks: PyTree, rate: float) -> PyTree:
-    """Zeroes the marked floats, and scales the others to keep the mean."""
-    scale = 1 / (1 - float(rate)) if rate < 1 else 0
-
-    def drop(x: Array, mask: Array) -> Array:
-        if not is_inexact(x):
-            return x
-        # Scaled in full precision: a scale rounded to half precision would bias every value.
-        scaled = x.astype(jnp.promote_types(x.dtype, jnp.float32)) * scale
-        return jnp.where(mask, 0, scaled.astype(x.dtype))
-
-    return jax.tree.map(drop, tree, masks)
+def _add(x: Array, y: Array) -> Array:
+    """Adds in the wider of the two types, and returns the type of ``y``."""
+    with jax.numpy_dtype_promotion("standard"):
+        return (x + y).astype(y.dtype)

@@ -1,19 +1,40 @@
-"""On Explicit meshes, where shardings are part of types, gives a call's arrays agreeing ones."""
+"""Gives a call's arrays agreeing shardings, on meshes where those are part of an array's type."""
 
 import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxrnn.backends._loop import Loop
+from jaxrnn.backends._varying import vary_alike
+from jaxrnn.cells._carry import show_shapes
 
 
 def mesh_of(xs: PyTree) -> contextlib.AbstractContextManager[Any]:
     """Makes the input's Explicit mesh the current one, in case the caller has not."""
     mesh = jax.typeof(jax.tree.leaves(xs)[0]).sharding.mesh
     return jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext()
+
+
+def place_like(carry: PyTree, like: PyTree, batch_shape: tuple[int, ...]) -> PyTree:
+    """Gives a new carry the sharding and the varying axes that a step on ``like`` would."""
+    if like is None:
+        return carry
+    rank, leaves = len(batch_shape), [jnp.asarray(leaf) for leaf in jax.tree.leaves(like)]
+    if not leaves or any(leaf.shape[:rank] != batch_shape for leaf in leaves):
+        raise ValueError(
+            f"like must be one step's input, starting with the batch axes {batch_shape}, got "
+            f"{show_shapes(like)}."
+        )
+    model = max(leaves, key=lambda leaf: any(jax.typeof(leaf).sharding.spec[:rank]))
+    sharding = jax.typeof(model).sharding
+    if sharding.mesh.explicit_axes:
+        mesh = (sharding if isinstance(model, jax.core.Tracer) else model.sharding).mesh  # pyright: ignore[reportAttributeAccessIssue]
+        carry = jax.sharding.reshard(carry, jax.NamedSharding(mesh, jax.P(*sharding.spec[:rank])))
+    return vary_alike((carry, leaves))[0]
 
 
 def follow_batch(loops: Sequence[Loop], batch_rank: int) -> list[Loop]:

@@ -37,33 +37,36 @@ def unroll(
 ) -> tuple[PyTree, Any]:
     """Runs ``cell`` over the time axis of ``xs``.
 
-    A step past ``seq_lengths`` or false in ``mask`` is *skipped*: it keeps the carry and outputs
-    zero, and nothing that it holds, NaN included, reaches a value or a gradient.
+    A *row* is one sequence of the batch. A step that lies past ``seq_lengths``, or is false in
+    ``mask``, is *skipped*: it keeps the carry and outputs zero. Nothing that a skipped step holds,
+    not even NaN, reaches a value or a gradient. All other steps are *real*.
 
     Args:
         cell: The step to repeat.
-        params: Its parameters, from ``cell.init``.
-        xs: ``(*batch, time, features)`` with any number of batch axes, a pytree of such arrays
-            if the cell takes one, or a :class:`~jaxrnn.sequence.Ragged`.
-        seq_lengths: ``(*batch,)`` numbers of steps. Values outside 0..time raise, or are clamped
-            if traced.
-        mask: True at real steps; shaped like ``xs`` without its feature axes.
-        resets: Shaped like ``mask``, and true at the first step of each new segment. A flag on
-            a skipped step is ignored.
-        initial_carry: The state before the first step, with the batch axes or without them to be
-            shared by all rows. Defaults to ``cell.initial_carry``.
-        reset_carry: The state that each new segment starts from. It has the same forms and the
-            same default, so pass a learned start as both.
-        reverse: Run each sequence from its own end to its start, within the same segments.
-            Outputs stay in input order.
-        time_major: ``xs`` is ``(time, *batch, features)``, and so are the flags and ``ys``.
-        checkpoint_every: Keep only every so many steps' carry for the backward pass, and
-            recompute the rest. About the square root of the length needs the least memory.
-        implementation: ``"xla"``, ``"cpu"``, ``"cuda"`` or ``"parallel"``; one that cannot take
-            the call raises. ``None`` takes the fastest that can.
+        params: The cell's parameters, from ``cell.init``.
+        xs: An array ``(*batch, time, features)`` with any number of batch axes. It may also be a
+            pytree of such arrays, if the cell takes one, or a :class:`~jaxrnn.sequence.Ragged`.
+        seq_lengths: The number of steps in each row, of shape ``(*batch,)``. A value outside
+            0..time raises. Under ``jit``, where values cannot be checked, it is clamped.
+        mask: True at the real steps, and shaped like ``xs`` without its feature axes. A number
+            other than 0 or 1 raises. Under ``jit``, any number but 0 counts as true.
+        resets: True at the first step of each new segment, and shaped like ``mask``. A flag on a
+            skipped step is ignored.
+        initial_carry: The state before the first step. Give it the batch axes, or leave them out
+            to share one state among all rows. The default is ``cell.initial_carry``.
+        reset_carry: The state that each new segment starts from. It takes the same forms as
+            ``initial_carry`` and has the same default, so pass a learned start as both.
+        reverse: Run each sequence from its own end to its start, within the same segments. The
+            outputs stay in the order of the inputs.
+        time_major: Whether time comes first in ``xs``, ``mask``, ``resets`` and ``ys``.
+        checkpoint_every: Save the carry only every so many steps, and compute the rest again in
+            the backward pass. About the square root of the length needs the least memory.
+        implementation: ``"xla"``, ``"cpu"``, ``"cuda"`` or ``"parallel"``. One that cannot take
+            the call raises, and says why. ``None`` uses a kernel where one is known to work, and
+            XLA otherwise. :func:`explain` shows the choice.
         every_carry: Return the carry after every step, with a time axis where ``ys`` has it.
-        context: Given unchanged to every step of a cell with ``uses_context``.
-        key: Split into one key per step for a cell with ``uses_key``.
+        context: A pytree that every step receives unchanged, if the cell sets ``uses_context``.
+        key: Split into one key for each step, if the cell sets ``uses_key``.
 
     Returns:
         ``(carry, ys)``: each row's state after its last real step, and all outputs.

@@ -28,6 +28,7 @@ from jaxrnn.recurrence._loops import read_outcome, trace_cells
 from jaxrnn.recurrence._regularisers import Regularisers, layer_keys
 from jaxrnn.recurrence._sharding import follow_batch, mesh_of
 from jaxrnn.recurrence._stack_init import check_readable
+from jaxrnn.recurrence._zoneout import Rates
 
 
 class NoWavefrontError(ValueError):
@@ -114,6 +115,7 @@ def _run(
 
 def run_wavefront(
     directions: Sequence[Direction],
+    zoneout: Rates,
     regularisers: Regularisers,
     xs: PyTree,
     flags: Flags,
@@ -122,7 +124,7 @@ def run_wavefront(
     key: PRNGKeyArray | None,
 ) -> tuple[tuple[PyTree, ...], PyTree]:
     """Returns each layer's carry and the top outputs, for two or more layers and some steps."""
-    cell, depth = regularisers.zone(directions[0].cell, key), len(directions)
+    cell, depth = regularisers.wrap_cell(directions[0].cell, zoneout, key), len(directions)
     clock = _Clock(settings.time, settings.time_axis, depth, directions[0].reverse)
     name = f"A wavefront of {depth} layers of {type(directions[0].cell).__name__}"
     with mesh_of(xs), jax.named_scope("wavefront"), recorded(name) as record:
@@ -139,7 +141,7 @@ def run_wavefront(
                 clock.in_order(step_keys(cell, keys.steps[0], settings.time), axis=0),
                 marks[2],
             )
-            return regularisers.drop_weights(params, keys.weights[0]), signals
+            return regularisers.wrap_params(params, keys.weights[0]), signals
 
         consts, initial = jax.tree.map(
             lambda *v: jnp.stack(v),
@@ -184,7 +186,8 @@ def _prepare_layers(
         if _types(one.params) != _types(directions[1].params):
             raise NoWavefrontError(
                 f"layers above the first must be alike, but {one.params_name} is "
-                f"{_types(one.params)} and {directions[1].params_name} is {_types(directions[1].params)}"
+                f"{_types(one.params)} and {directions[1].params_name} is "
+                f"{_types(directions[1].params)}"
             )
         # The first layer's resets serve all, so they need not be turned around again.
         own, output = prepare(one._replace(reverse=False), between, flags, settings, context)

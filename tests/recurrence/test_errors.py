@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrnn import GRUCell, LSTMCell, SimpleCell, Stack, sequence, unroll
+from jaxrnn import GRUCell, LSTMCell, MinGRUCell, SimpleCell, Stack, sequence, unroll
 from tests.suite import random_params
 
 CELL = LSTMCell(4, projection=3)
@@ -78,6 +78,44 @@ MISTAKES = [
     (lambda: Stack(CELL, merge="ave"), "merge must be one of.*got 'ave'"),
     (lambda: Stack(CELL, num_layers=0), "num_layers must be a positive integer, got 0"),
     (lambda: Stack(CELL, dropout=1.5), "dropout must be a number from 0 to 1, got 1.5"),
+    (
+        run(mask=np.ones((5, 7, 1))),
+        r"^mask .*got \(5, 7, 1\)\. It has one axis too many: pass mask\[\.\.\., 0\]\.$",
+    ),
+    (run(mask=np.ones((5, 6))), r"^mask .*expected shape \(5, 7\), got \(5, 6\)\.$"),
+    (lambda: NET.step(TREE, XS[:, 0], NET.initial_carry((5,))), "carry before x.*swapped"),
+    (lambda: CELL.step(PARAMS, XS[:, 0], (C, H)), "carry before x.*swapped"),
+    (
+        run(xs=[XS[0, :n] for n in (3, 7, 2) * 99]),
+        r"^xs must be one array, got a list of 297 sequences .* 2 to 7 steps\. Pad .{,99}$",
+    ),
+    *(
+        (
+            lambda model=model: model.init(jax.random.key(0), XS),
+            r"array of shape \(5, 7, 2\).{,50}$",
+        )
+        for model in (CELL, NET, Stack(MinGRUCell(4), num_layers=2))
+    ),
+    *(
+        (
+            lambda model=model: model.init(jax.random.key(0), 2, dtype=int),
+            "dtype must be a floating",
+        )
+        for model in (CELL, NET)
+    ),
+    (lambda: Stack(CELL, zoneout_mean=0.5), "zoneout_mean must be True, False or None, got 0.5"),
+    (lambda: Stack(CELL, zoneout=(0.1, 1.2)), "zoneout must be a number from 0 to 1, got 1.2"),
+    (lambda: Stack(CELL, zoneout=(0.1,) * 3), r"zoneout must be one rate.*got \(0.1, 0.1, 0.1\)"),
+    (lambda: Stack(CELL, zoneout=Foreign(0.1, 0.2)), "zoneout must be one rate.*LSTMCarry"),
+    (lambda: Stack([]), "cell must have one cell for each layer, got a list of 0"),
+    (lambda: Stack([CELL] * 2, num_layers=3), "got a list of 2 for num_layers=3"),
+    (
+        lambda: Stack([CELL], bidirectional=True, backward_cell=[CELL] * 2),
+        "backward_cell must have one cell for each layer, got a list of 2",
+    ),
+    (lambda: Stack([CELL, GRUCell]), r"cell\[1\] must be an instance of jaxrnn.Cell"),
+    (lambda: Stack([CELL, GRUCell(3)], wavefront=True), "wavefront=True .*different cells"),
+    (lambda: NET.initial_carry((3,), like=XS[:, 0]), r"like must be .*\(3,\), got \(5, 2\)"),
     (lambda: GRUCell(0), "features must be a positive integer, got 0"),
     (lambda: GRUCell(2, clip=-1), "clip must be a positive number"),
     (lambda: SimpleCell(2, activation="relu"), "activation must be a function.*got 'relu'"),

@@ -151,9 +151,9 @@ def test_the_residual_path_is_not_dropped():
     np.testing.assert_array_equal(ys, 2)
 
 
-@pytest.mark.parametrize("name", ["dropout", "weight_dropout", "zoneout"])
+@pytest.mark.parametrize("name", ["dropout", "recurrent_dropout", "weight_dropout", "zoneout"])
 def test_without_a_key_the_program_is_the_plain_stacks(name):
-    plain = jaxrnn.Stack(jaxrnn.GRUCell(4), num_layers=2)
+    plain = jaxrnn.Stack(jaxrnn.GRUCell(4), num_layers=2, zoneout_mean=False)
     net, params = dataclasses.replace(plain, **{name: RATE}), random_params(plain, 4)
     assert str(jax.make_jaxpr(net.apply)(params, XS)) == str(
         jax.make_jaxpr(plain.apply)(params, XS)
@@ -166,6 +166,7 @@ def test_steps_with_one_key_equal_one_call():
         num_layers=2,
         dropout=RATE,
         dropout_per_sequence=True,
+        recurrent_dropout=RATE,
         weight_dropout=RATE,
         residual=True,
     )
@@ -184,6 +185,7 @@ def test_all_keep_the_kernel():
         jaxrnn.LSTMCell(4),
         num_layers=2,
         dropout=RATE,
+        recurrent_dropout=RATE,
         weight_dropout=RATE,
         zoneout=RATE,
         residual=True,
@@ -192,7 +194,7 @@ def test_all_keep_the_kernel():
     assert_close(*(net.apply(params, XS, key=KEY, implementation=way) for way in ("cpu", "xla")))
 
 
-@pytest.mark.parametrize("name", ["dropout", "weight_dropout", "zoneout"])
+@pytest.mark.parametrize("name", ["dropout", "recurrent_dropout", "weight_dropout", "zoneout"])
 @pytest.mark.parametrize("rate", [-0.1, 1.5, True, float("nan")])
 def test_a_rate_must_be_a_probability(name, rate):
     with pytest.raises(ValueError, match=f"{name} must be a number from 0 to 1"):
