@@ -10,6 +10,7 @@ import concurrent.futures
 import itertools
 import math
 import multiprocessing
+import os
 import sys
 import time
 from pathlib import Path
@@ -115,6 +116,8 @@ def train_torch(params: Any, batches: list[lexicon.Batch], rate: float, max_norm
 
 
 def in_new_process(train: Any, *arguments: Any) -> Trained:
+    # Unpinned, PyTorch's spinning threads may share one core, which slows it many times over.
+    os.environ["OMP_PROC_BIND"] = "true"
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(train, *arguments).result()
 

@@ -1,7 +1,7 @@
 """Learns to pronounce English words: an attention encoder-decoder trained on CMUdict.
 
 A bidirectional LSTM reads the letters. The decoder is a cell of our own that attends to them
-through ``context``: ``unroll`` trains it, and beam search calls its ``step``.
+through ``context``: ``unroll`` trains it, and ``decode.beam_search`` calls its ``step``.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import lexicon
 import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float
 from lexicon import END, LETTERS, PHONEMES
 from matplotlib.figure import Figure
 from tqdm import tqdm
@@ -128,45 +128,19 @@ def train(params: Any, batches: Iterable[lexicon.Batch], steps: int) -> tuple[An
     return params, losses
 
 
-class Beams(NamedTuple):
-    """The likeliest beginnings of each word's pronunciation, best first."""
-
-    time: Int[Array, ""]
-    scores: Float[Array, "batch beams"]
-    phonemes: Int[Array, "batch beams time"]
-    ended: Bool[Array, "batch beams"]
-    carry: Any
-
-
 @functools.partial(jax.jit, static_argnames="beams")
-def beam_search(params: Any, letters: Array, counts: Array, beams: int) -> Beams:
+def beam_search(params: Any, letters: Array, counts: Array, beams: int) -> Any:
     """Searches for pronunciations of at most as many steps as ``letters`` is wide."""
     batch, limit = letters.shape
-    carry, memory = jax.tree.map(lambda v: v[:, None], encode(params, letters, counts))
-    rows = jnp.arange(batch)[:, None]
-    only_end = jnp.full((1, 1, len(PHONEMES)), -jnp.inf).at[..., END].set(0)
+    carry, memory = encode(params, letters, counts)
 
-    def extend(old: Beams) -> Beams:
-        # At time 0 this reads the last place, which still holds END.
-        x = params["phonemes"][old.phonemes[..., old.time - 1]]
-        carry, (y, _) = DECODER.step(params["decoder"], old.carry, x, context=memory)
-        gains = jnp.where(old.ended[..., None], only_end, log_probs(params, y))
-        scores, best = jax.lax.top_k((old.scores[..., None] + gains).reshape(batch, -1), beams)
-        parent, phoneme = jnp.divmod(best, len(PHONEMES))
-        # Every leaf of a carry starts with the batch axes, so one index reorders it all.
-        carry, phonemes = jax.tree.map(lambda v: v[rows, parent], (carry, old.phonemes))
-        phonemes = phonemes.at[..., old.time].set(phoneme)
-        return Beams(old.time + 1, scores, phonemes, phoneme == END, carry)
+    def step(carry: Any, phonemes: Array) -> tuple[Any, Array]:
+        x = params["phonemes"][phonemes]
+        carry, (y, _) = DECODER.step(params["decoder"], carry, x, context=memory)
+        return carry, log_probs(params, y)
 
-    first = Beams(
-        jnp.int32(0),
-        jnp.full((batch, beams), -jnp.inf).at[:, 0].set(0),
-        jnp.full((batch, beams, limit), END),
-        jnp.zeros((batch, beams), bool),
-        jax.tree.map(lambda v: jnp.repeat(v, beams, 1), carry),
-    )
-    # Scores only fall, so a best beam that has ended cannot be overtaken.
-    return jax.lax.while_loop(lambda b: (b.time < limit) & ~b.ended[:, 0].all(), extend, first)
+    start = jnp.full(batch, END)
+    return jaxrnn.decode.beam_search(step, carry, start, limit, beams=beams, eos=END)
 
 
 def pronounce(params: Any, words: Iterable[str], beams: int) -> dict[str, tuple[int, ...]]:
@@ -176,7 +150,7 @@ def pronounce(params: Any, words: Iterable[str], beams: int) -> dict[str, tuple[
         some = words[start : start + BATCH]
         filled = some + some[-1:] * (BATCH - len(some))
         found = beam_search(params, *lexicon.spell(filled, lexicon.LONGEST), beams)
-        for word, (best, *_) in zip(some, found.phonemes.tolist(), strict=False):
+        for word, (best, *_) in zip(some, found.tokens.tolist(), strict=False):
             guesses[word] = tuple(itertools.takewhile(lambda p: p != END, best))
     return guesses
 

@@ -4,9 +4,10 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from jaxrnn import sequence
+from jaxrnn import decode, sequence
 from jaxrnn.cells import (
     Cell,
+    CfCCell,
     GRUCell,
     LayerNormGRUCell,
     LayerNormLSTMCell,
@@ -15,7 +16,9 @@ from jaxrnn.cells import (
     LSTMCarry,
     LSTMCell,
     MinGRUCell,
+    RGLRUCell,
     SimpleCell,
+    SLSTMCell,
 )
 from jaxrnn.recurrence import Stack, explain, scan, unroll
 
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Cell",
+    "CfCCell",
     "GRUCell",
     "LRUCell",
     "LSTMCarry",
@@ -35,8 +39,11 @@ __all__ = [
     "LayerNormLSTMCell",
     "LinearCell",
     "MinGRUCell",
+    "RGLRUCell",
+    "SLSTMCell",
     "SimpleCell",
     "Stack",
+    "decode",
     "explain",
     "scan",
     "sequence",

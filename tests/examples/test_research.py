@@ -54,8 +54,8 @@ def test_a_beam_as_wide_as_the_alphabet_finds_the_best_two_steps():
         batch = pronounce.lexicon.Batch(*word, every, lengths)
         scores = np.asarray(jax.jit(pronounce.follow)(params, batch)[0])
         best = np.argsort(-scores)[:size]
-        np.testing.assert_allclose(found.scores[row], scores[best], rtol=1e-4)
-        np.testing.assert_array_equal(found.phonemes[row, :3], every[best[:3]])
+        np.testing.assert_allclose(found.log_probs[row], scores[best], rtol=1e-4)
+        np.testing.assert_array_equal(found.tokens[row, :3], every[best[:3]])
 
 
 def test_error_rates_use_the_nearest_pronunciation():

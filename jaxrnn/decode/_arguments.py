@@ -1,0 +1,124 @@
+"""Reads and checks the arguments that the decoders share."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PyTree
+
+from jaxrnn.cells._carry import plain_structure, show_shapes
+from jaxrnn.cells._precision import carry_dtype
+
+Step = Callable[[PyTree, Array], tuple[PyTree, Array]]
+
+
+class Model(NamedTuple):
+    """A checked step, and what its first call is given.
+
+    Attributes:
+        step: Returns the carry, and log-probabilities in at least float32.
+        carry: The caller's, in the containers that the step returns.
+        tokens: The start tokens, as int32.
+        dtype: The type of the log-probabilities.
+    """
+
+    step: Step
+    carry: PyTree
+    tokens: Int[Array, "*batch"]
+    dtype: Any
+
+
+def check_number(name: str, value: Any, expected: str, accepts: Callable[[float], bool]) -> None:
+    """Raises unless ``value`` is one finite number that is accepted. A traced one has no value."""
+    is_array = isinstance(value, jax.Array | np.ndarray)
+    if is_array:
+        kinds = (jnp.integer, jnp.floating)
+        valid = value.ndim == 0 and any(jnp.issubdtype(value.dtype, kind) for kind in kinds)
+    else:
+        valid = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if valid and not isinstance(value, jax.core.Tracer):
+        valid = math.isfinite(float(value)) and accepts(float(value))
+    if not valid:
+        got = f"{value.dtype} of shape {value.shape}" if is_array and value.ndim else repr(value)
+        raise ValueError(f"{name} must be {expected}, got {got}.")
+
+
+def read_call(step: Any, carry: PyTree, tokens: Any, length: Any, eos: Any) -> Model:
+    """Checks the arguments, and traces ``step`` to check what it returns."""
+    if not callable(step):
+        got = type(step).__name__
+        raise ValueError(f"step must be a function (carry, tokens) -> (carry, logits), got {got}.")
+    if isinstance(length, bool) or not isinstance(length, numbers.Integral) or int(length) < 0:
+        hint = " Under jit, make it static." if isinstance(length, jax.core.Tracer) else ""
+        raise ValueError(f"length must be an integer from 0 up, got {length!r}.{hint}")
+    tokens = _read_tokens(tokens)
+    batch, carry = tokens.shape, jax.tree.map(jnp.asarray, carry)
+    if any(leaf.shape[: len(batch)] != batch for leaf in jax.tree.leaves(carry)):
+        raise ValueError(
+            f"Every leaf of carry must start with the batch axes {batch}, which are the shape of "
+            f"tokens, got {show_shapes(carry)}."
+        )
+    new, logits = _check_result(jax.eval_shape(lambda *given: step(*given), carry, tokens), batch)
+    shapes = [[leaf.shape for leaf in jax.tree.leaves(tree)] for tree in (carry, new)]
+    if shapes[0] != shapes[1] or plain_structure(carry) != plain_structure(new):
+        raise ValueError(
+            f"step must return a carry shaped like the one it got, {show_shapes(carry)}, got "
+            f"{show_shapes(new)}."
+        )
+    if eos is not None:
+        size = logits.shape[-1]
+        expected = f"None or a token, an integer from 0 to {size - 1}"
+        check_number("eos", eos, expected, lambda token: 0 <= token < size)
+        if not jnp.issubdtype(jnp.result_type(eos), jnp.integer):
+            raise ValueError(f"eos must be {expected}, got {eos!r}.")
+    structure, dtype = jax.tree.structure(new), carry_dtype(logits)
+
+    def normalised(carry: PyTree, tokens: Array) -> tuple[PyTree, Array]:
+        carry, logits = step(carry, tokens)
+        log_probs = _log_softmax(jnp.asarray(logits, dtype))
+        return structure.unflatten(jax.tree.leaves(carry)), _whole_rows(log_probs)
+
+    return Model(normalised, structure.unflatten(jax.tree.leaves(carry)), tokens, dtype)
+
+
+def _read_tokens(tokens: Any) -> Array:
+    expected = "tokens must be integers of shape (*batch,), one start token for each row"
+    try:
+        array = jnp.asarray(tokens)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{expected}, got {tokens!r}.") from error
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(f"{expected}, got {array.dtype} of shape {array.shape}.")
+    return array.astype(jnp.int32)
+
+
+def _check_result(result: Any, batch: tuple[int, ...]) -> tuple[PyTree, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ValueError(f"step must return (carry, logits), got {show_shapes(result)}.")
+    carry, logits = result
+    shape = getattr(logits, "shape", ())
+    if not shape or shape[:-1] != batch or shape[-1] == 0:
+        raise ValueError(
+            f"step must return logits of shape (*batch, vocabulary) for tokens of shape {batch}, "
+            f"got {show_shapes(logits)}."
+        )
+    if not jnp.issubdtype(logits.dtype, jnp.floating):
+        raise ValueError(f"step must return floating logits, got {logits.dtype}.")
+    return carry, logits
+
+
+def _log_softmax(logits: Float[Array, "*batch vocabulary"]) -> Array:
+    """A forbidden token has probability zero, even in a row that forbids every token."""
+    return jnp.where(logits == -jnp.inf, -jnp.inf, jax.nn.log_softmax(logits))
+
+
+def _whole_rows(values: Float[Array, "*batch vocabulary"]) -> Array:
+    """Gathers a vocabulary that is sharded on an Explicit mesh, since ranking reads all of it."""
+    sharding = jax.typeof(values).sharding
+    if sharding.spec[-1] is None:
+        return values
+    return jax.sharding.reshard(values, sharding.update(spec=jax.P(*sharding.spec[:-1], None)))
