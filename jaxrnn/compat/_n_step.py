@@ -16,8 +16,7 @@ from jaxrnn.cells._stored import Params
 from jaxrnn.compat._arguments import floats, matrix, shaped, shaped_or_zeros
 from jaxrnn.compat._steps import pad_steps, read_steps, real_steps, unpad_steps
 from jaxrnn.recurrence import unroll
-from jaxrnn.recurrence._noise import draw_masks
-from jaxrnn.recurrence._regularisers import apply_dropout
+from jaxrnn.recurrence._noise import apply_dropout, draw_masks
 
 
 def n_step(
