@@ -20,6 +20,9 @@ class Decoded(NamedTuple):
     carry: PyTree
 
 
+jax.export.register_namedtuple_serialization(Decoded, serialized_name="jaxrnn.decode.Decoded")
+
+
 class Rows(NamedTuple):
     """The sequences so far, the token that each is fed next, and which of them have finished."""
 
