@@ -1,11 +1,12 @@
 """``jax.export`` with a symbolic batch and length, through serialisation and back."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxrnn
-from jaxrnn import GRUCell, LRUCell, LSTMCell, MinGRUCell, Stack, sequence
+from jaxrnn import GRUCell, LRUCell, LSTMCell, MinGRUCell, Stack, decode, sequence
 from tests.sequence import oracles
 from tests.sequence.oracles import normal
 from tests.suite import assert_close, quick_jit, random_params
@@ -45,6 +46,26 @@ def test_a_stack(net, options):
         return net.apply(params, xs, seq_lengths=lengths, resets=xs[..., 0] > 0.5, **options)
 
     assert_survives(run, ("b, t, 2", "b"), padded())
+
+
+@pytest.mark.parametrize(
+    "name", ["CfCCell", "LayerNormGRUCell", "LayerNormLSTMCell", "RGLRUCell", "SLSTMCell"]
+)
+def test_the_other_cells_export_for_a_cpu_and_a_gpu_without_a_kernel(name):
+    net = Stack(getattr(jaxrnn, name)(4))
+    params = jax.eval_shape(lambda: net.init(jax.random.key(0), 2))
+    xs = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t, 2"), "f4")
+    exported = jax.export.export(jax.jit(net.apply), platforms=["cpu", "cuda"])(params, xs)
+    loaded = jax.export.deserialize(exported.serialize())
+    assert str(loaded.out_avals[-1].shape) == "(b, t, 4)"
+    assert "@jaxrnn" not in loaded.mlir_module()
+
+
+def test_a_decoder_returns_its_named_tuple():
+    def run(tokens):
+        return decode.sample(lambda carry, last: (carry, jnp.asarray(KERNEL)[last]), (), tokens, 3)
+
+    assert_survives(run, ("b",), (np.int32([0, 2]),))
 
 
 def test_a_checkpointed_gradient_with_and_without_a_last_short_chunk():

@@ -42,19 +42,16 @@ def require_defaults(name: str, value: Any, kept: Collection[str], target: str) 
 def named_cells(net: Stack) -> list[list[tuple[str, BuiltIn]]]:
     """Returns the cell of each layer and direction, with the expression that names it."""
 
-    def at(field: str, layer: int) -> tuple[str, BuiltIn]:
-        name, cell = f"net.{field}", getattr(net, field)
-        if isinstance(cell, tuple | list):
-            name, cell = f"{name}[{layer}]", cell[layer]
+    def named(layer: int, side: str, cell: Any) -> tuple[str, BuiltIn]:
+        field = "backward_cell" if side == "backward" and net.backward_cell is not None else "cell"
+        name = f"net.{field}" + (f"[{layer}]" if isinstance(getattr(net, field), tuple) else "")
         if type(cell) not in GATES:
             raise ValueError(
                 f"{name} must be an LSTMCell, GRUCell or SimpleCell, got {type(cell).__name__}."
             )
         return name, cell
 
-    fields = ["cell", "cell" if net.backward_cell is None else "backward_cell"]
-    fields = fields[: 2 if net.bidirectional else 1]
-    return [[at(field, layer) for field in fields] for layer in range(net.num_layers)]
+    return [[named(at, *one) for one in layer.items()] for at, layer in enumerate(net._layers)]
 
 
 def layer_params(net: Stack, params: Mapping[str, Any]) -> list[list[Params]]:

@@ -72,7 +72,7 @@ def to_onnx(
                 "model has such an input; the values are fed when the model runs."
             )
     require_defaults("net", net, _WRITTEN + _WITHOUT_EFFECT, _TARGET)
-    if getattr(net, "zoneout_mean", None) and any(jax.tree.leaves(net.zoneout)):
+    if net.zoneout_mean and net._has_zoneout:
         raise ValueError(
             "net.zoneout_mean must not be True: it mixes the old state into the new one at every "
             f"step, which {_TARGET} cannot do."

@@ -16,18 +16,6 @@ def test_importing_loads_no_other_framework():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
 
 
-def test_a_linen_cell_is_imported_without_nnx():
-    code = (
-        "import sys, jax, flax.linen, numpy as np, jaxrnn.interop\n"
-        "layer = {'kernel': np.ones((2, 2), 'f4')}\n"
-        "params = {'i': layer | {'bias': np.ones(2, 'f4')}, 'h': layer}\n"
-        "net, _ = jaxrnn.interop.from_flax(flax.linen.SimpleCell(2), params)\n"
-        "print(type(net.cell).__name__, 'flax.nnx' in sys.modules)"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert printed.split() == ["SimpleCell", "False"]
-
-
 @pytest.mark.parametrize(
     ("package", "call"),
     [

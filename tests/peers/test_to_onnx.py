@@ -105,6 +105,15 @@ def test_inputs_and_outputs():
     assert [v.name for v in model.graph.output] == ["ys", *(f"new_{name}" for name in leaves)]
 
 
+def test_a_list_of_cells_with_every_regulariser():
+    rates = {"recurrent_dropout": 0.2, "weight_dropout": 0.1, "zoneout": ((0.5, 0.05), 0.1, 0.0)}
+    cells = [LSTMCell(4), GRUCell(2), SimpleCell(2)]
+    net = Stack(cells, residual=True, dropout=0.3, zoneout_mean=False, **rates)
+    params = support.drawn(net, learned_start=True)
+    model = assert_computes_the_same(net, params, seq_lengths=True)
+    support.assert_same_import(interop.from_onnx(model), (net, params))
+
+
 def test_a_chunk_of_no_steps_keeps_the_carry():
     net = Stack(LSTMCell(3))
     assert_computes_the_same(net, support.drawn(net), time=0, carry=True)
@@ -151,7 +160,8 @@ def test_floating_types(stored, written, x64):
         (Stack(LSTMCell(6, projection=4)), r"net\.cell\.projection"),
         (Stack(LSTMCell(6, cell_activation=jnp.sin)), r"net\.cell\.cell_activation.*'sin'"),
         (Stack(SimpleCell(6, activation=jax.nn.gelu)), r"net\.cell\.activation.*'gelu'"),
-        (Stack(jaxrnn.MinGRUCell(6)), "got MinGRUCell"),
+        (Stack([GRUCell(6), jaxrnn.MinGRUCell(6)]), r"net\.cell\[1\].*got MinGRUCell"),
+        (Stack(GRUCell(6), zoneout=0.1, zoneout_mean=True), r"net\.zoneout_mean"),
         (Stack(type("Mine", (GRUCell,), {})(6)), "got Mine"),
         (Stack(GRUCell(6), bidirectional=True, backward_cell=jaxrnn.LRUCell(6)), "backward_cell"),
         (GRUCell(6), r"net must be a jaxrnn\.Stack"),
@@ -175,7 +185,7 @@ def test_other_arguments_are_checked():
 
 def test_the_example(monkeypatch, capsys):
     monkeypatch.syspath_prepend(manual.ROOT / "examples")
-    monkeypatch.setattr("sys.argv", ["deploy_onnx.py", "--steps", "60"])
+    monkeypatch.setattr("sys.argv", ["deploy_onnx.py"])
     runpy.run_path(str(manual.ROOT / "examples/deploy_onnx.py"), run_name="__main__")
     printed = capsys.readouterr().out
     in_jax, exact, quantised = map(float, re.findall(r"accuracy ([\d.]+)%", printed))

@@ -277,12 +277,19 @@ def test_to_torch_of_a_native_stack(cell):
         (Stack(GRUCell(6), bidirectional=True, backward_cell=GRUCell(5)), "backward_cell"),
         (Stack(GRUCell(6), residual=True), "residual"),
         (Stack(GRUCell(6), zoneout=0.1), "zoneout"),
+        (Stack(GRUCell(6), recurrent_dropout=0.1), "recurrent_dropout"),
+        (Stack([GRUCell(6), GRUCell(5)]), r"net\.cell\[1\]"),
         (GRUCell(6), "net must be a jaxrnn.Stack"),
     ],
 )
 def test_to_torch_refuses_what_pytorch_lacks(net, message):
     with pytest.raises(ValueError, match=message):
         interop.to_torch(net, drawn(net))
+
+
+def test_to_torch_of_a_list_of_equal_cells():
+    net = Stack([GRUCell(6), GRUCell(6)])
+    assert_computes_the_same(interop.to_torch(net, drawn(net)), net, drawn(net))
 
 
 def test_to_torch_checks_the_parameters():
