@@ -1,16 +1,18 @@
 """Modules for ``flax.nnx``. A recurrent one's parameters are its :class:`jaxrnn.Stack`'s tree."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
-from flax import nnx
 from jaxtyping import PyTree
 
 from jaxrnn._flax._nnx import Recurrent, check_rngs
+from jaxrnn._flax._nnx_import import nnx
 from jaxrnn._flax._options import documents_options, make, options_of, takes_options
 from jaxrnn._flax._shell import Shell
 from jaxrnn._flax._windows import Filter, Window
 from jaxrnn.cells import GRUCell, LSTMCell, SimpleCell
 from jaxrnn.recurrence import Stack
+from jaxrnn.recurrence._learned_start import LEARNED
 
 __all__ = ["GRU", "LSTM", "RNN", "ContextProjection", "RowConv", "SimpleRNN"]
 
@@ -21,12 +23,16 @@ class RNN(Recurrent):
 
     Args:
         in_features: The input without batch and time axes, as for :meth:`jaxrnn.Cell.init`.
-        cell: A :class:`jaxrnn.Cell`, or a ``flax.nnx.RNNCellBase``, which is kept as ``cell`` as
-            in ``flax.nnx.RNN``. For several layers of the latter, a function
-            ``(in_features, rngs=) -> cell``.
-        rngs: The ``params`` stream, and ``dropout`` if anything is random.
-        deterministic: Turns everything random off. ``train()`` and ``eval()`` set it.
-        context: For several layers of a cell that uses one, as for :meth:`jaxrnn.Stack.init`.
+        cell: A :class:`jaxrnn.Cell`, a ``flax.nnx.RNNCellBase``, or a list with one cell for each
+            layer. An NNX cell already has its weights, so to repeat one over layers or directions,
+            pass a function ``(in_features, rngs=) -> cell`` that makes it.
+        rngs: Supplies the ``params`` stream, and the ``dropout`` stream if anything is random.
+        deterministic: Turns dropout and the other random regularisers off. ``train()`` and
+            ``eval()`` set it.
+        context: The context of a single row. It is needed when there are several layers and a
+            cell uses one, as for :meth:`jaxrnn.Stack.init`.
+        broadcast_rngs: For a Flax cell, an NNX filter such as ``"dropout"``. The cell's streams
+            that it selects keep one key through time. The others get a new key at every step.
     """
 
     @takes_options(Stack, Shell)
@@ -38,16 +44,18 @@ class RNN(Recurrent):
         rngs: nnx.Rngs,
         deterministic: bool | None = False,
         context: PyTree = None,
+        broadcast_rngs: Any = None,
         **options: Any,
     ) -> None:
-        super().__init__(in_features, cell, options, deterministic, rngs, context)
+        super().__init__(in_features, cell, options, deterministic, rngs, context, broadcast_rngs)
 
     @classmethod
     def from_stack(
         cls, in_features: Any, net: Stack, params: PyTree = None, *, rngs: nnx.Rngs, **options: Any
     ) -> Self:
         """Returns the module that computes what ``net`` does, with ``params`` if they are given."""
-        options = options_of(net) | options
+        learned = isinstance(params, Mapping) and LEARNED in params
+        options = options_of(net) | {"learn_initial_carry": learned} | options
         module = cls(in_features, net.cell, rngs=rngs, **options)
         if params is not None:
             module._assign(params)
@@ -61,8 +69,8 @@ class LSTM(Recurrent):
     Args:
         in_features: The width of the input.
         features: The width of the state.
-        rngs: As for :class:`RNN`.
-        deterministic: As for :class:`RNN`.
+        rngs: Supplies the ``params`` and ``dropout`` streams, as for :class:`RNN`.
+        deterministic: Turns the random regularisers off, as for :class:`RNN`.
     """
 
     @takes_options(LSTMCell, Stack, Shell)
@@ -88,8 +96,8 @@ class GRU(Recurrent):
     Args:
         in_features: The width of the input.
         features: The width of the state.
-        rngs: As for :class:`RNN`.
-        deterministic: As for :class:`RNN`.
+        rngs: Supplies the ``params`` and ``dropout`` streams, as for :class:`RNN`.
+        deterministic: Turns the random regularisers off, as for :class:`RNN`.
     """
 
     @takes_options(GRUCell, Stack, Shell)
@@ -115,8 +123,8 @@ class SimpleRNN(Recurrent):
     Args:
         in_features: The width of the input.
         features: The width of the state.
-        rngs: As for :class:`RNN`.
-        deterministic: As for :class:`RNN`.
+        rngs: Supplies the ``params`` and ``dropout`` streams, as for :class:`RNN`.
+        deterministic: Turns the random regularisers off, as for :class:`RNN`.
     """
 
     @takes_options(SimpleCell, Stack, Shell)
@@ -152,9 +160,9 @@ class RowConv(nnx.Module):
         self._conv = make(Filter, options, kernel_size)
         self.kernel = nnx.Param(self._conv.init(check_rngs(rngs).params(), in_features))
 
-    def __call__(self, x: Any, *, seq_lengths: Any = None) -> Any:
+    def __call__(self, x: Any, *, seq_lengths: Any = None, mask: Any = None) -> Any:
         """Convolves a padded ``(*batch, time, features)`` array or a ``Ragged``."""
-        return self._conv.apply(self.kernel[...], x, seq_lengths)
+        return self._conv.apply(self.kernel[...], x, seq_lengths, mask)
 
     def stream(self, x: Any, tail: Any = None, *, seq_lengths: Any = None) -> tuple[Any, Any]:
         """Returns ``(tail, y)`` for one chunk, as :func:`jaxrnn.sequence.stream_row_conv` does."""
@@ -186,7 +194,7 @@ class ContextProjection(nnx.Module):
         padding = window.init(check_rngs(rngs).params(), in_features) if window.rows else None
         self.padding = nnx.data(None if padding is None else nnx.Param(padding))
 
-    def __call__(self, x: Any, *, seq_lengths: Any = None) -> Any:
+    def __call__(self, x: Any, *, seq_lengths: Any = None, mask: Any = None) -> Any:
         """Gives each step of a padded array or a ``Ragged`` its ``length * features`` window."""
         padding = None if self.padding is None else self.padding[...]
-        return self._window.apply(padding, x, seq_lengths)
+        return self._window.apply(padding, x, seq_lengths, mask)

@@ -20,6 +20,7 @@ def test_importing_loads_no_other_framework():
     ("package", "call"),
     [
         ("onnx", lambda: interop.from_onnx("model.onnx")),
+        ("onnx", lambda: interop.to_onnx(Stack(GRUCell(2)), {})),
         ("torch", lambda: interop.to_torch(Stack(GRUCell(2)), {})),
     ],
 )
