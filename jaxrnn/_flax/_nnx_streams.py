@@ -21,7 +21,7 @@ def held_streams(cells: Sequence[Any], broadcast_rngs: Any) -> tuple[frozenset[i
     """For each cell, the positions of the streams that keep one key through time."""
     try:
         matches = nnx.filterlib.to_predicate(broadcast_rngs)
-    except TypeError:
+    except (TypeError, ValueError):
         raise ValueError(
             f"broadcast_rngs must be an NNX filter, such as 'dropout', got {broadcast_rngs!r}."
         ) from None
