@@ -137,7 +137,8 @@ def test_transforms(way):
         by_row = jax.P("data")
         call = jax.shard_map(both, mesh=mesh, out_specs=by_row) if way == "shard_map" else both
         with jax.set_mesh(mesh):
-            greedy, beams = quick_jit(call)(*jax.device_put((MEMORY, START), by_row))
+            memory, start = jax.device_put((MEMORY, START), by_row)
+            greedy, beams = quick_jit(call)(memory, START if way == "explicit" else start)
         assert beams.tokens.sharding.spec[0] == "data"
     greedy, beams = jax.device_get((greedy, beams))
     for row in range(4):

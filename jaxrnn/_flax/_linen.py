@@ -41,7 +41,7 @@ class Recurrent(nn.Module, _Options, kw_only=True):
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if name in ("cell", "backward_cell") and isinstance(value, list):
-                vars(self)[name] = tuple(value)  # so that the module can be hashed
+                object.__setattr__(self, name, tuple(value))  # so that the module can be hashed
         self._shell()  # checks the options
         streams = make(_linen_cells.Streams, vars(self))
         if not self._wraps():

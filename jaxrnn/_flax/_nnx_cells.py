@@ -45,7 +45,8 @@ class Parts(NamedTuple):
 
 def split(cell: Any) -> Parts:
     """Returns what :class:`Call` takes, with no keys yet."""
-    return Parts(*nnx.split(cell, nnx.RngState, ...), {}, {})
+    graph, streams, rest = nnx.split(cell, nnx.RngState, ...)
+    return Parts(graph, streams, rest, {}, {})
 
 
 def _merge(parts: Parts, deterministic: bool) -> Any:

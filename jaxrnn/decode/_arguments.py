@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
@@ -75,7 +76,11 @@ def read_call(step: Any, carry: PyTree, tokens: Any, length: Any, eos: Any) -> M
         check_number("eos", eos, expected, lambda token: 0 <= token < size)
         if not jnp.issubdtype(jnp.result_type(eos), jnp.integer):
             raise ValueError(f"eos must be {expected}, got {eos!r}.")
-    structure, dtype = jax.tree.structure(new), carry_dtype(logits)
+    structure: Any = jax.tree.structure(new)
+    dtype = carry_dtype(logits)
+    sharding = jax.typeof(logits).sharding
+    if sharding.mesh.explicit_axes:  # all that the loop keeps for a row is sharded as these are
+        tokens = jax.sharding.reshard(tokens, sharding.update(spec=jax.P(*sharding.spec[:-1])))
 
     def normalised(carry: PyTree, tokens: Array) -> tuple[PyTree, Array]:
         carry, logits = step(carry, tokens)

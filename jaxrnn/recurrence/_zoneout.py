@@ -67,15 +67,15 @@ class Zoneout(Wrapper):
         new, y = (cell.step_projected if splits else cell.step)(params, carry, projected, **extras)
         key = key.key if isinstance(key, Tick) else key
 
-        is_linear = splits and isinstance(cell, LinearCell)
-        if is_linear and len(set(self.rates)) == 1:  # the halves of a complex unit share a mask
-            h = self._mix(key, cell._to_state(carry), cell._to_state(new))
-            return cell._to_carry(h), cell.readout(params, h, x, **extras)
+        if splits and isinstance(cell, LinearCell):
+            if len(set(self.rates)) == 1:  # the halves of a complex unit share a mask
+                h = self._mix(key, cell._to_state(carry), cell._to_state(new))
+            else:
+                h = cell._to_state(self._mix(key, carry, new))
+            return cell._to_carry(h), cell.readout(params, h, projected.x, **extras)
         proposed = jax.tree.leaves(new)
         mixed = self._mix(key, jax.tree.leaves(carry), proposed)
         new = jax.tree.structure(new).unflatten(mixed)
-        if is_linear:
-            return new, cell.readout(params, cell._to_state(new), x, **extras)
         if splits and isinstance(cell, DenseCell):  # its output is h, perhaps in a narrower type
             return new, mixed[-1].astype(y.dtype)
         replaced = {id(before): after for before, after in zip(proposed, mixed, strict=True)}

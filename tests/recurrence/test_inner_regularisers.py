@@ -148,6 +148,24 @@ def test_rates_may_be_built_like_the_stacks_carry():
     assert hash(net) == hash(dataclasses.replace(net))
 
 
+@pytest.mark.parametrize("rates", [(0.25, 0.25), (0.25, 0.5)])
+def test_a_linear_cell_reads_out_the_mixed_state(rates):
+    cell = jaxrnn.LRUCell(2)
+    own, net = random_params(cell, 3), Stack(cell, zoneout=rates, zoneout_mean=True)
+    decay = np.exp(-np.exp(own["nu_log"]) + 1j * np.exp(own["theta_log"]))
+
+    def step(p, old, x):
+        real, imaginary = np.split(x @ p["input_kernel"], 2)
+        new = decay * (old[0] + 1j * old[1]) + np.sqrt(1 - abs(decay) ** 2) * (
+            real + 1j * imaginary
+        )
+        h = [r * a + (1 - r) * b for r, a, b in zip(rates, old, (new.real, new.imag), strict=True)]
+        return h, np.concatenate(h) @ p["output_kernel"] + x @ p["skip_kernel"]
+
+    ys = quick_jit(net.apply)({"layer_0": {"forward": own}}, XS)[1]
+    assert_close(ys, run_oracle(step, cell, own))
+
+
 def test_training_draws_each_part_at_its_rate():
     net = Stack(LSTMCell(30), zoneout=(0.5, 0.1), zoneout_mean=True)
     (every,), _ = quick_jit(
