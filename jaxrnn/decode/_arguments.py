@@ -48,7 +48,7 @@ def check_number(name: str, value: Any, expected: str, accepts: Callable[[float]
         raise ValueError(f"{name} must be {expected}, got {got}.")
 
 
-def read_call(step: Any, carry: PyTree, tokens: Any, length: Any, eos: Any) -> Model:
+def read_call(step: Step, carry: PyTree, tokens: Any, length: Any, eos: Any) -> Model:
     """Checks the arguments, and traces ``step`` to check what it returns."""
     if not callable(step):
         got = type(step).__name__
