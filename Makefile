@@ -1,9 +1,9 @@
 # Every target first makes .venv and installs what it needs. The kernels are compiled by the install.
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(shell find jaxrnn -name '*.h' -o -name '*.cc' -o -name '*.cu*' -o -name CMakeLists.txt -o -name '*.options')
+NATIVE := $(shell find jaxrnn -name '*.h' -o -name '*.cc' -o -name CMakeLists.txt)
 
-.PHONY: demo test test-peers lint docs bench bench-gpu
+.PHONY: demo test test-peers lint docs bench
 .SECONDARY:
 
 demo: .venv/demo.installed
@@ -35,9 +35,6 @@ bench: .venv/bench.installed
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/scaling.py --off-grid
 
-bench-gpu: .venv/gpu.installed
-	$(BIN)/python benchmarks/gpu.py
-
 .venv/installed: pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable .
@@ -49,3 +46,4 @@ bench-gpu: .venv/gpu.installed
 	touch $@
 
 include tests/native/checks.mk
+include tests/backends/cuda/gpu.mk
