@@ -1,8 +1,9 @@
-"""The common suite on a GPU, then jaxrnn against cuDNN and Flax there, in float32.
+"""A training step on a GPU, in float32. `make gpu` runs both parts, after the tests.
 
-python benchmarks/gpu.py                                # the suite, then training
-python benchmarks/gpu.py --no-suite --modes forward --tf32
-python benchmarks/gpu.py --dry-run                      # the same code on a CPU, at tiny sizes
+python benchmarks/gpu.py zoo                # ten published cells against a plain lax.scan
+python benchmarks/gpu.py cudnn              # LSTM and GRU against cuDNN and Flax
+python benchmarks/gpu.py cudnn --modes forward --tf32
+python benchmarks/gpu.py zoo --dry-run      # the same code on a CPU, at tiny sizes
 """
 
 import argparse
@@ -10,9 +11,7 @@ import dataclasses
 import functools
 import itertools
 import os
-import subprocess
 import sys
-from pathlib import Path
 from typing import Any
 
 import contenders
@@ -27,21 +26,47 @@ CASES = (
     Case("long_768", 1024, 16, 768, 768),
     Case("rollout", 128, 256, 128, 128, rollout=True),
 )
+ZOO_SIZES = [(16, 200, 32, 64), (64, 100, 128, 128)]  # B, T, D, H
 PEERS = ("flax", "cudnn", "jax_rnn")
 Times = dict[tuple[Case, str, str], dict[str, float]]
 
 
-def kernel(case: Case, cell: str, mode: str) -> Runner | None:
-    """``implementation="cuda"``, where it takes the case."""
-    runner = contenders.ours(case, cell, mode, implementation="cuda")
+def unless_declined(runner: Runner, name: str) -> Runner | None:
+    """The runner of ``implementation="cuda"``, if that takes the case."""
     try:
         runner.call()
     except ValueError as error:
         if "cannot take this call" not in str(error):
             raise
-        print(f"{case.name} {cell}: {error}", file=sys.stderr)
+        print(f"{name}: {error}", file=sys.stderr)
         return None
     return runner
+
+
+def kernel(case: Case, cell: str, mode: str) -> Runner | None:
+    """A built-in cell on the CUDA kernel."""
+    runner = contenders.ours(case, cell, mode, implementation="cuda")
+    return unless_declined(runner, f"{case.name} {cell}")
+
+
+def zoo_cell(how: str | int, name: str, size: Any, mode: str) -> Runner | None:
+    """A zoo cell on the implementation ``how``, or in a plain scan with ``unroll=how``."""
+    import zoo
+
+    cell = zoo.CELLS[name](size[3])
+    arguments = zoo.problem(cell, size)
+    if isinstance(how, int):
+        call = zoo.plain(cell, mode, arguments, how)
+    else:
+        call = zoo.ours(cell, mode, arguments, implementation=how)
+
+    def check() -> np.ndarray:
+        if mode == "training":
+            return np.concatenate([np.ravel(gradient) for gradient in call()[0].values()])
+        return np.asarray(call()).swapaxes(0, int(isinstance(how, int)))
+
+    runner = Runner(call, check)
+    return unless_declined(runner, f"{name} {size}") if how == "cuda" else runner
 
 
 def flax(case: Case, cell: str, mode: str) -> Runner:
@@ -99,7 +124,7 @@ def jax_rnn(case: Case, cell: str, mode: str, *, device: str) -> Runner | None:
 
 
 def describe_gpu() -> str:
-    """Names the GPU. Exits unless the CUDA kernel can run, so that its tests cannot just skip."""
+    """Names the GPU. Exits unless the CUDA kernel can run."""
     import jax
 
     from jaxrnn.backends.cuda import CudaKernel
@@ -107,17 +132,6 @@ def describe_gpu() -> str:
     if reason := CudaKernel().unavailable():
         sys.exit(f"Cannot benchmark: {reason}. --dry-run needs no GPU.")
     return f"{jax.devices()[0].device_kind}, jax {jax.__version__}"
-
-
-def run_suite(dry_run: bool) -> None:
-    """Runs the common suite on all that can run on a GPU, and exits if it fails."""
-    files = ["tests/backends/test_suite.py", "tests/backends/cuda/test_kernel.py"]
-    chosen = ["-k", "scan or accelerator or on_gpu"]
-    how = ["--collect-only", "-q"] if dry_run else ["-n", "4"]
-    command = [sys.executable, "-m", "pytest", "-q", *files, *chosen, *how]
-    environment = os.environ | {"JAX_DEFAULT_MATMUL_PRECISION": "highest"}
-    if subprocess.run(command, cwd=Path(__file__).parents[1], env=environment).returncode:
-        sys.exit("The common suite failed, so nothing was timed.")
 
 
 def summarise(results: Times, mode: str) -> None:
@@ -135,37 +149,57 @@ def summarise(results: Times, mode: str) -> None:
             and peer in times
             and kind in ("all", "ragged" if case.ragged or case.rollout else "dense")
         ]
-        if races:
-            scan = geometric_mean(t[peer] / t["scan"] for t in races)
-            best = geometric_mean(t[peer] / min(t["scan"], t.get("cuda", np.inf)) for t in races)
-            print(f"{mode}, over {peer} ({kind}): scan {scan:.2f}x, best of ours {best:.2f}x")
+        report_means(f"{mode}, over {peer} ({kind})", races, peer)
 
 
-def main() -> None:
-    """Prints a Markdown table of milliseconds, then the means of the ratios."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    names = [case.name for case in CASES]
-    parser.add_argument("--cases", nargs="+", choices=names, default=names)
-    parser.add_argument("--cells", nargs="+", choices=BLOCKS, default=BLOCKS)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
-    parser.add_argument("--modes", nargs="+", choices=("forward", "training"), default=["training"])
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--tf32", action="store_true", help="allow TF32 in every contender")
-    parser.add_argument("--no-suite", action="store_true")
-    parser.add_argument("--dry-run", action="store_true")
-    options = parser.parse_args()
+def report_means(title: str, races: list[dict[str, float]], peer: str) -> None:
+    """Prints how much faster than ``peer`` the scan is, and the kernel where it takes the case."""
+    taken, means = [times for times in races if "cuda" in times], []
+    for name, own in (("scan", races), ("cuda", taken)):
+        if own:
+            mean = geometric_mean(times[peer] / times[name] for times in own)
+            means.append(f"{name} {mean:.2f}x in {len(own)} of {len(races)} cases")
+    if means:
+        print(f"{title}: {', '.join(means)}")
 
-    # The workers inherit these. They share the GPU, so none may reserve it.
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "high" if options.tf32 else "highest"
+
+def print_row(labels: list[Any], columns: Any, times: dict[str, float] | None = None) -> None:
+    """Prints a row of milliseconds, or without ``times`` the head of the table."""
+    shown = (
+        columns
+        if times is None
+        else [f"{1e3 * times[n]:.3g}" if n in times else "" for n in columns]
+    )
+    print(f"| {' | '.join([*map(str, labels), *shown])} |", flush=True)
+    if times is None:
+        print("|---" * len(labels) + "|--:" * len(columns) + "|")
+
+
+def race_zoo(options: argparse.Namespace) -> None:
+    """The plain scan gets the better of ``unroll`` 1 and 4."""
+    import zoo
+
+    ways = {"scan": "xla", "cuda": "cuda", "unroll=1": 1, "unroll=4": 4}
+    sizes = [(5, 12, 2, 4)] if options.dry_run else ZOO_SIZES
+    tolerance = 5e-2 if options.tf32 else 2e-3  # some of these cells amplify rounding
+    print_row(["cell", "B, T, D, H", "mode"], ways)
+    races: dict[str, list[dict[str, float]]] = {mode: [] for mode in options.modes}
+    with started({name: functools.partial(zoo_cell, how) for name, how in ways.items()}) as workers:
+        for mode, name, size in itertools.product(races, options.cells or zoo.CELLS, sizes):
+            times = race(workers, (name, size, mode), options.rounds, tolerance)
+            print_row([name, size, mode], ways, times)
+            races[mode].append(times | {"plain": min(times["unroll=1"], times["unroll=4"])})
+    print()
+    for mode, own in races.items():
+        report_means(f"{mode}, over lax.scan", own, "plain")
+
+
+def race_cudnn(options: argparse.Namespace) -> None:
+    """The built-in cells against the peers."""
     cases, device = [case for case in CASES if case.name in options.cases], "cuda"
     if options.dry_run:
-        os.environ["JAX_PLATFORMS"] = device = "cpu"
         cases = [dataclasses.replace(c, time=12, batch=5, inputs=2, features=3) for c in cases]
-    machine = "Dry run on a CPU" if options.dry_run else describe_gpu()
-    if not options.no_suite:
-        run_suite(options.dry_run)
-
+        device = "cpu"
     builders = {
         "scan": functools.partial(contenders.ours, implementation="xla"),
         "cuda": kernel,
@@ -175,18 +209,43 @@ def main() -> None:
     }
     columns, results = ("scan", "cuda", *options.peers), {}
     tolerance = 1e-2 if options.tf32 else 1e-4  # TF32 keeps 10 bits of each operand
-    print(f"{machine}; TF32 {'on' if options.tf32 else 'off'}. Times are in ms.\n")
-    print(f"| case | cell | mode | {' | '.join(columns)} |")
-    print("|---" * 3 + "|--:" * len(columns) + "|")
+    print_row(["case", "cell", "mode"], columns)
     with started({name: builders[name] for name in columns}) as workers:
-        for mode, cell, case in itertools.product(options.modes, options.cells, cases):
-            times = race(workers, (case, cell, mode), options.rounds, tolerance)
-            results[case, cell, mode] = times
-            shown = [f"{1e3 * times[name]:.3g}" if name in times else "" for name in columns]
-            print(f"| {' | '.join([case.name, cell, mode, *shown])} |", flush=True)
+        for mode, cell, case in itertools.product(options.modes, options.cells or BLOCKS, cases):
+            results[case, cell, mode] = race(workers, (case, cell, mode), options.rounds, tolerance)
+            print_row([case.name, cell, mode], columns, results[case, cell, mode])
     print()
     for mode in options.modes:
         summarise(results, mode)
+
+
+def main() -> None:
+    """Prints a Markdown table of milliseconds, then the means of the ratios."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts, names = {"zoo": race_zoo, "cudnn": race_cudnn}, [case.name for case in CASES]
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--cells", nargs="+", help="the zoo's class names, or lstm and gru")
+    parser.add_argument("--cases", nargs="+", choices=names, default=names, help="for cudnn")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="for cudnn")
+    parser.add_argument("--modes", nargs="+", choices=("forward", "training"), default=["training"])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tf32", action="store_true", help="allow TF32 in every contender")
+    parser.add_argument("--dry-run", action="store_true")
+    options = parser.parse_args()
+
+    # The workers inherit these. They share the GPU, so none may reserve it.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "high" if options.tf32 else "highest"
+    if options.dry_run:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    import zoo
+
+    known = zoo.CELLS if options.part == "zoo" else BLOCKS
+    if set(options.cells or ()) - set(known):
+        parser.error(f"--cells must be among {', '.join(known)}")
+    machine = "Dry run on a CPU" if options.dry_run else describe_gpu()
+    print(f"{machine}; TF32 {'on' if options.tf32 else 'off'}. Times are in ms.\n")
+    parts[options.part](options)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,17 @@
 """Counts the kernel launches per time step of the scan and of Flax, compiled for an H100.
 
 It needs no GPU, only XLA's CUDA compiler; docs/gpu.md says what to install. It exits with an error
-unless the scan has fewer launches than Flax in every loop and no weight gradient inside one.
+unless the scan has fewer launches than Flax in every loop, and no loop of ours, the zoo's included,
+holds a weight gradient or any work on the input's own features.
 """
 
+import argparse
+import functools
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
@@ -20,8 +24,14 @@ from jax.experimental import topologies
 import jaxrnn
 from jaxrnn.backends.xla import ACCELERATOR
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.zoo import CELLS
+
 # No other size is a multiple of the batch, so a product that sums over it shows in its shape.
 TIME, BATCH, INPUTS, UNITS = 64, 40, 128, 256
+# The zoo's input has 8 * 11 features, or 8 * 43 when joined to the state, and a context has 27. No
+# other size has these factors, so a product that reads one of them shows, whatever its shape.
+ZOO_INPUTS, INPUT_FACTORS = 88, (11, 43, 27)
 
 H100 = """
 platform_name: "CUDA"
@@ -52,6 +62,8 @@ class Loop(NamedTuple):
 
     launches: float
     weight_gradients: float
+    sums_over_rows: float  # the weight gradients, and those of vectors such as biases
+    input_arrays: float  # operations on an array with one of the zoo's INPUT_FACTORS
 
 
 def compile_for_h100(function: Callable[..., Any], *arguments: Any) -> str:
@@ -79,10 +91,23 @@ def loops(hlo: str) -> list[Loop]:
             else:
                 yield line
 
+    def sizes(line: re.Match[str]) -> list[int]:
+        """Of the first result, if that is floating."""
+        shape = re.match(r"\(*f32\[(.*?)\]", line["type"])
+        return [*map(int, re.findall(r"\d+", shape[1]))] if shape else []
+
+    def has_no_rows(line: re.Match[str]) -> bool:
+        return bool(sizes(line)) and all(size % BATCH for size in sizes(line))
+
     def is_weight_gradient(line: re.Match[str]) -> bool:
-        product = line["op"] == "dot" or "__cublas" in line["rest"]
-        sizes = re.findall(r"\d+", re.findall(r"\[(.*?)\]", line["type"])[0])
-        return product and all(int(size) % BATCH for size in sizes)
+        return (line["op"] == "dot" or "__cublas" in line["rest"]) and has_no_rows(line)
+
+    def sums_over_rows(line: re.Match[str]) -> bool:
+        return is_weight_gradient(line) or (line["op"] == "reduce" and has_no_rows(line))
+
+    def is_on_input(line: re.Match[str]) -> bool:
+        marked = any(size % factor == 0 for size in sizes(line) for factor in INPUT_FACTORS)
+        return marked and line["op"] != "parameter"
 
     found = []
     for line in walk(re.findall(r"^ENTRY %(\S+)", hlo, re.M)[0], {"call"}):
@@ -90,8 +115,10 @@ def loops(hlo: str) -> list[Loop]:
             body = re.findall(r"body=%([\w.-]+)", line["rest"])[0]
             trips = int(re.findall(r'"known_trip_count":\{"n":"(\d+)"', line["rest"])[0])
             launches = sum(not FREE.fullmatch(inner["op"]) for inner in walk(body, {"call"}))
-            gradients = sum(map(is_weight_gradient, walk(body, {"call", "fusion", "fusion-start"})))
-            found.append(Loop(launches * trips / TIME, gradients * trips / TIME))
+            inside = [*walk(body, {"call", "fusion", "fusion-start"})]
+            tests = (is_weight_gradient, sums_over_rows, is_on_input)
+            counts = [launches, *(sum(map(test, inside)) for test in tests)]
+            found.append(Loop(*(count * trips / TIME for count in counts)))
     return found
 
 
@@ -118,8 +145,56 @@ def count_flax(cell: nn.RNNCellBase, unroll: int) -> list[Loop]:
     return count(rnn.apply, lambda: rnn.init(jax.random.key(0), jnp.zeros((1, 1, INPUTS))))
 
 
-def main() -> None:
-    """Prints the table of docs/gpu.md."""
+def count_zoo_cell(name: str) -> tuple[Loop, Loop, Loop]:
+    """All loops together: jaxrnn's in inference and in training, and lax.scan's in training."""
+    cell, sampled = CELLS[name](UNITS), {}
+
+    def draw() -> Any:
+        sampled["features"], xs, context = cell.sample(jax.random.key(0), BATCH, TIME, ZOO_INPUTS)
+        return cell.init(jax.random.key(0), sampled["features"]), xs, context
+
+    def ours(params: Any, xs: Any, context: Any) -> Any:
+        return jaxrnn.unroll(cell, params, xs, context=context, implementation="xla")[1]
+
+    def plain(params: Any, xs: Any, context: Any) -> Any:
+        step = functools.partial(
+            cell.step, params, **{"context": context} if cell.uses_context else {}
+        )
+        xs = jax.tree.map(lambda v: v.swapaxes(0, 1), xs)
+        return jax.lax.scan(step, cell.initial_carry((BATCH,)), xs)[1]
+
+    def total(function: Callable[..., Any]) -> Loop:
+        found = loops(compile_for_h100(function, *jax.eval_shape(draw)))
+        return Loop(*map(sum, zip(*found, strict=True)))
+
+    def training(apply: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.grad(lambda *arguments: jnp.sum(apply(*arguments) ** 2), argnums=(0, 1, 2))
+
+    return total(ours), total(training(ours)), total(training(plain))
+
+
+def report_zoo() -> None:
+    """Prints the zoo's table of docs/gpu.md. The plain scan shows that the counts can see."""
+    print(f"jax {jax.__version__}; T, B, D, H = {TIME}, {BATCH}, {ZOO_INPUTS}, {UNITS}; float32\n")
+    print("Launches per step (gradients of weights and vectors, operations on the input).\n")
+    print(
+        "| Cell | jaxrnn, inference | jaxrnn, training | `lax.scan`, training |\n|---|--:|--:|--:|"
+    )
+    failed = []
+    for name in CELLS:
+        *ours, plain = count_zoo_cell(name)
+        shown = (
+            f"{v.launches:g} ({v.sums_over_rows:g}, {v.input_arrays:g})" for v in (*ours, plain)
+        )
+        print(f"| {name} | {' | '.join(shown)} |", flush=True)
+        seen = plain.sums_over_rows and plain.input_arrays
+        failed += [name] * (not seen or any(v.sums_over_rows or v.input_arrays for v in ours))
+    if failed:
+        sys.exit(f"Work that should have left the loop is in it, or cannot be seen, for {failed}.")
+
+
+def report_built_in() -> None:
+    """Prints the table of docs/gpu.md that compares the built-in cells with Flax's."""
     print(f"jax {jax.__version__}; T, B, D, H = {TIME}, {BATCH}, {INPUTS}, {UNITS}; float32\n")
     print("Launches per step, and in brackets the weight-gradient products among them.\n")
     print(f"| Cell | Loop | jaxrnn | Flax | Flax, `unroll={ACCELERATOR.unroll}` |")
@@ -137,6 +212,16 @@ def main() -> None:
             holds &= scan.launches < min(v.launches for v in flax) and not scan.weight_gradients
     if not holds:
         sys.exit("The scan has as many launches as Flax, or a weight gradient in its loop.")
+
+
+def main() -> None:
+    """Prints the tables."""
+    parser, reports = argparse.ArgumentParser(description=__doc__), (report_built_in, report_zoo)
+    named = dict(zip(("built-in", "zoo"), reports, strict=True))
+    parser.add_argument("--tables", nargs="+", choices=named, default=list(named))
+    for name in parser.parse_args().tables:
+        named[name]()
+        print()
 
 
 if __name__ == "__main__":

@@ -18,9 +18,4 @@ target_include_directories(xla_ffi SYSTEM INTERFACE "${JAXLIB}/include")
 target_link_libraries(xla_ffi INTERFACE Threads::Threads)
 
 add_subdirectory(cpu)
-
-include(CheckLanguage)
-check_language(CUDA)
-if(CMAKE_CUDA_COMPILER)
-  add_subdirectory(cuda)
-endif()
+add_subdirectory(cuda)

@@ -1,4 +1,4 @@
-"""Persistent kernels for NVIDIA GPUs."""
+"""The kernel for NVIDIA GPUs: CUDA source that is generated from a step's programs."""
 
 from jaxrnn.backends.cuda._backend import CudaKernel
 

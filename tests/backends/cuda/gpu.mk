@@ -1,0 +1,45 @@
+# Checks of the CUDA backend. docs/gpu.md describes them.
+.PHONY: test-cuda gpu gpu-build gpu-test gpu-zoo gpu-cudnn bench-gpu
+
+# Needs no GPU. The runtime's wheel is there for cuda.h, with which our declarations are compared.
+test-cuda: .venv/test.installed .venv/cuda.installed
+	$(BIN)/pip install --quiet 'nvidia-cuda-runtime>=13,<14'
+	JAXRNN_TEST_CUDA=1 $(BIN)/pytest -n auto tests/backends/cuda -k 'not on_gpu'
+
+# These install nothing and need no network: they use the packages that $(PYTHON) already has.
+# The sources run from the checkout, and build/gpu holds the native libraries.
+GPU_BUILD := build/gpu/built
+GPU_PYTHON = PYTHONPATH=$(CURDIR):$(CURDIR)/build/gpu$(if $(PYTHONPATH),:$(PYTHONPATH)) \
+	PYTHONUNBUFFERED=1 XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON)
+GPU_WORKERS ?= $(shell $(PYTHON) -c 'import xdist' 2>/dev/null && echo -n 8)
+
+# One after another, even under -j, since the benchmarks need the GPU to themselves.
+gpu:
+	$(MAKE) gpu-test
+	$(MAKE) gpu-zoo
+	$(MAKE) gpu-cudnn
+
+gpu-build: $(GPU_BUILD)
+
+# A failed compile still installs, so the launcher has to be looked for.
+$(GPU_BUILD): pyproject.toml $(NATIVE)
+	rm -rf $(@D)
+	$(PYTHON) -m pip install --no-index --no-deps --no-build-isolation --target $(@D) .
+	test -f $(@D)/jaxrnn/backends/lib/cuda_launch.so
+	touch $@
+
+# Without a GPU the tests would only skip, so this stops first.
+gpu-test: $(GPU_BUILD)
+	$(GPU_PYTHON) -m jaxrnn
+	$(GPU_PYTHON) -c 'import sys, jaxrnn.backends.cuda as c; sys.exit(c.CudaKernel().unavailable())'
+	JAXRNN_TEST_CUDA=1 JAX_DEFAULT_MATMUL_PRECISION=highest $(GPU_PYTHON) -m pytest $(GPU_WORKERS) \
+		--continue-on-collection-errors tests/backends/cuda tests/backends/test_suite.py \
+		-k 'on_gpu or (test_suite.py and (scan or accelerator))'
+
+gpu-zoo gpu-cudnn: gpu-%: $(GPU_BUILD)
+	$(GPU_PYTHON) benchmarks/gpu.py $* $(GPU_OPTIONS)
+
+# For a machine with a network: installs the CUDA builds of JAX and PyTorch first.
+bench-gpu: .venv/gpu.installed
+	$(BIN)/pip install --quiet scikit-build-core cmake ninja
+	PATH=$(CURDIR)/$(BIN):$$PATH $(MAKE) gpu PYTHON=$(BIN)/python

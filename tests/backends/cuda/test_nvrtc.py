@@ -1,0 +1,75 @@
+"""NVRTC compiles the generated source at realistic sizes, and keeps it in registers."""
+
+import re
+
+import jax
+import pytest
+
+import jaxrnn
+from jaxrnn.backends.cuda import _nvrtc
+from jaxrnn.backends.cuda._runtime import _EMPTY_KERNEL
+from jaxrnn.backends.cuda._source import HEADERS
+from tests import zoo
+from tests.backends.cuda.emulation import A100, H100, SOURCES
+from tests.backends.cuda.probes import Heads, Wave, launches_of
+from tests.backends.cuda.selection import thorough
+
+pytestmark = [thorough, pytest.mark.usefixtures("host")]
+
+# A cell, its input's type, JAX's matmul precision, and the batch.
+CALLS = {
+    **{name: (cell(96), "float32", "default", 32) for name, cell in zoo.CELLS.items()},
+    "lstm_8_rows_a_block": (jaxrnn.LSTMCell(64, peephole=True), "float32", "highest", 1024),
+    "lstm_bfloat16": (jaxrnn.LSTMCell(128, projection=64), "bfloat16", "default", 256),
+    "gru_float16": (jaxrnn.GRUCell(128, reset_after=False), "float16", "default", 32),
+    "simple_float64": (jaxrnn.SimpleCell(64), "float64", "default", 1024),
+    "layer_norm_gru": (jaxrnn.LayerNormGRUCell(96), "float32", "highest", 32),
+    "min_gru": (jaxrnn.MinGRUCell(4096), "bfloat16", "default", 32),
+    "lru": (jaxrnn.LRUCell(1024), "float32", "default", 32),
+    "12_heads": (Heads(768, 12), "bfloat16", "default", 16),
+    "workspace": (Wave(40_000), "float32", "default", 4),
+}
+
+
+def assert_no_spills(cell, device, **sizes):
+    for launch in launches_of(cell, device, **sizes):
+        cubin, log = _nvrtc.compile_source(launch.source, device.capability)
+        assert cubin.startswith(b"\x7fELF") and f"for 'sm_{device.capability}'" in log
+        assert set(re.findall(r"(\d+) bytes spill (?:stores|loads)", log)) == {"0"}, log
+
+
+@pytest.mark.parametrize("device", [A100, H100], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize("name", CALLS)
+def test_it_compiles_without_spills(name, device):
+    cell, dtype, precision, batch = CALLS[name]
+    with jax.default_matmul_precision(precision):
+        assert_no_spills(cell, device, dtype=dtype, batch=batch)
+
+
+@pytest.mark.parametrize(("units", "dtype"), [(256, "float32"), (482, "bfloat16")])
+def test_a_cluster_compiles_without_spills(units, dtype):
+    assert_no_spills(jaxrnn.LSTMCell(units), H100, dtype=dtype, batch=64)
+
+
+@pytest.mark.parametrize("wide", [0, 1])
+def test_every_operation_compiles(wide):
+    text = (SOURCES / "operations.cuh").read_text()
+    calls = [
+        f"op_{name}(v[{at}]{', v[0]' * (kind == 'BINARY')})"
+        for at, (kind, name) in enumerate(re.findall(r"^JAXRNN_(UNARY|BINARY)\((\w+)", text, re.M))
+    ]
+    assert len(calls) > 60
+    lines = [f"#define JAXRNN_WIDE {wide}", *(f'#include "{header}"' for header in HEADERS)]
+    lines.append(f"JAXRNN_KERNEL(32) void loops(Real* v) {{ *v = {' + '.join(calls)}; }}")
+    assert _nvrtc.compile_source("\n".join(lines), 90).cubin.startswith(b"\x7fELF")
+
+
+def test_the_kernel_that_asks_about_clusters_compiles():
+    assert _nvrtc.compile_source(_EMPTY_KERNEL, 90).cubin.startswith(b"\x7fELF")
+
+
+def test_its_errors_are_passed_on():
+    assert _nvrtc.why_unusable(90) is None
+    assert "cannot compile for this GPU's sm_999" in _nvrtc.why_unusable(999)
+    with pytest.raises(RuntimeError, match=r'(?s)could not compile.*"nonsense" is undefined'):
+        _nvrtc.compile_source("nonsense x;", 90)
