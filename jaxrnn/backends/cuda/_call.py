@@ -32,7 +32,7 @@ class Generated:
 
     Attributes:
         reads: The nodes that the kernel reads from arrays.
-        writes: The ``output`` nodes that it writes.
+        writes: The ``array`` nodes that it writes.
     """
 
     def __init__(self, program: Program, precision: jax.lax.Precision) -> None:

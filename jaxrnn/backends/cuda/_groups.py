@@ -104,6 +104,8 @@ class _Splitter:
 
     def _implied(self, target: Node, value: View, inner: int) -> dict[Node, int]:
         """How the states that ``value`` reads must be split, and those that they read in turn."""
+        if target.op == "output":
+            self._axis(target.shape, inner)
         inners, pending = self._inners | {target: inner}, [self._root(value, inner)]
         while pending:
             for node, own in self._needed(pending.pop()):
@@ -208,5 +210,5 @@ class _Splitter:
             self._build(*vertex)
         if target.op == "state":
             return Assignment(when, self._build(target, inner), self._own(root))
-        written = self._port("write", target.whole(), *self._axis(target.shape, inner))
+        written = self._port("write", target.param, *self._axis(target.shape, inner))
         return Assignment(when, written, self._own(root))

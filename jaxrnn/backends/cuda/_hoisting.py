@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxrnn.backends.cuda._outside import OPERATIONS
 from jaxrnn.compiler._graph import topological
-from jaxrnn.compiler._nodes import Node, View, sources
+from jaxrnn.compiler._nodes import Node, View, collapse, sources
 from jaxrnn.compiler._program import Program, Store, Sum
 
 
@@ -24,7 +24,8 @@ class When(enum.Enum):
 class Assignment(NamedTuple):
     """Writes ``value`` to all of ``target``, which is a state or an ``output`` node.
 
-    An output's ``param`` is a buffer with an offset, or else the node whose values XLA will read.
+    An output's ``param`` is its place in an ``array`` node. That node's ``param`` is a buffer with
+    an offset, or else the node whose values XLA will read from it.
     """
 
     when: When
@@ -73,20 +74,35 @@ def divide(program: Program) -> Division:
             given.add(first := Node("input", (node.size,), param=(start, 0)))
             assignments.append(Assignment(When.START, node, first.whole()))
         if end:
-            assignments.append(_output(When.END, (end, 0), node.whole()))
-    assignments += [
-        _output(When.STEP, (store.buffer, store.offset), store.value)
-        for store in stores
-        if store.value.node not in outside
-    ]
+            assignments += _output(When.END, (end, 0), node.whole())
+    for buffer, offset, value in stores:
+        if value.node not in outside:
+            assignments += _output(When.STEP, (buffer, offset), value)
     read_later = [*factors, *(v for node in order if node in late for v in sources(node))]
-    assignments += [
-        _output(When.STEP, node, node.whole())
-        for node in dict.fromkeys(read_later)
-        if node not in outside
-    ]
+    for node in dict.fromkeys(read_later):
+        if node not in outside:
+            assignments += _output(When.STEP, node, node.whole())
     return Division(assignments, given, [s for s in stores if s.value.node in outside], sums)
 
 
-def _output(when: When, name: Any, value: View) -> Assignment:
-    return Assignment(when, Node("output", (value.size,), param=name), value)
+def parts_of(target: View, value: View) -> list[tuple[View, View]]:
+    """Pairs each part of a concatenation with its place, so that it can go straight there."""
+    node = value.node
+    whole = target.reshaped(node.shape) if node.op == "concat" and value.is_whole else None
+    if whole is None:
+        return [(target, value)]
+    pairs, start = [], 0
+    for part in node.operands:
+        pairs += parts_of(whole.cut(node.param, start, part.shape[node.param]), part)
+        start += part.shape[node.param]
+    return pairs
+
+
+def _output(when: When, name: Any, value: View) -> list[Assignment]:
+    """Each part is an output of its own, since groups may share each in a different way."""
+    assignments = []
+    for place, part in parts_of(Node("array", (value.size,), param=name).whole(), value):
+        shape, (strides,) = collapse(place.shape, [place.strides])
+        target = Node("output", shape, param=place._replace(shape=shape, strides=strides))
+        assignments.append(Assignment(when, target, part))
+    return assignments

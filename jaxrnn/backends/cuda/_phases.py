@@ -7,13 +7,12 @@ not: each loop that reads it computes the values that it needs, in registers.
 import dataclasses
 import functools
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from jaxrnn.backends.cuda._groups import Group
-from jaxrnn.backends.cuda._hoisting import When
+from jaxrnn.backends.cuda._hoisting import When, parts_of
 from jaxrnn.backends.cuda._indices import Index, counter, owner, through
 from jaxrnn.backends.cuda._weights import Weights
 from jaxrnn.compiler._graph import topological
@@ -133,18 +132,10 @@ class Phases:
             self._uses[view.node].add((depth, size, through(view, index)))
 
     def _copies(self, target: View, value: View, depth: int) -> list[Task]:
-        """Tasks that write a value. The parts of a concatenation go straight to their places."""
-        node = value.node
-        whole = target.reshaped(node.shape) if node.op == "concat" and value.is_whole else None
-        if whole is None:
-            self._use([value], depth, value.size, counter(value.size))
-            return [Task("map", target, (value,))]
-        tasks, start = [], 0
-        for part in node.operands:
-            length = part.shape[node.param]
-            tasks += self._copies(whole.cut(node.param, start, length), part, depth)
-            start += length
-        return tasks
+        pairs = parts_of(target, value)
+        for _, part in pairs:
+            self._use([part], depth, part.size, counter(part.size))
+        return [Task("map", place, (part,)) for place, part in pairs]
 
     def _tasks(self, node: Node, depth: int) -> list[Task]:
         """The tasks that compute a node into memory, or none if its readers compute it."""
@@ -218,7 +209,7 @@ class Phases:
         for task in updates:
             state = task.target.node
             if state in busy:
-                spare = spares.setdefault(state, Node("spare", (math.prod(state.shape),)))
+                spare = spares.setdefault(state, Node("spare", state.shape))
                 task = dataclasses.replace(task, target=task.target._replace(node=spare))
             phases[last].append(task)
         for state, spare in spares.items():

@@ -59,7 +59,7 @@ def words_of(phases: Phases) -> int:
 def plan(
     phases: Phases, device: Device, itemsize: int, members: int, rows: int, directions: int
 ) -> Plan:
-    """Plans a launch, or raises if the weights do not fit. Only large sizes change whether so."""
+    """Plans a launch. It raises if the weights do not fit, or if the batch is too large."""
     lane_bytes = words_of(phases) * itemsize
     in_workspace = 2 * lane_bytes > device.shared_bytes
     largest = 1 if in_workspace else device.largest_cluster

@@ -62,7 +62,7 @@ def training_step(cell, implementation, dtype="float32", batch=32, time=100, wid
     found = {}
 
     def draw():
-        sample = getattr(cell, "sample", zoo.Plain(0).sample)
+        sample = getattr(cell, "sample", zoo.GRU(0).sample)
         found["features"], xs, context = sample(jax.random.key(0), batch, time, width)
         xs = jax.tree.map(lambda v: v.astype(dtype), xs)
         flags = {"seq_lengths": jnp.zeros(batch, int), "resets": jnp.zeros((batch, time), bool)}

@@ -81,7 +81,8 @@ using namespace jaxrnn::cuda;
 template <class T> struct Ours { using type = std::conditional_t<std::is_enum_v<T>, int, T>; };
 template <> struct Ours<const CUlaunchConfig*> { using type = const LaunchConfig*; };
 template <class... Ts> auto ours(CUresult (*)(Ts...)) -> Status (*)(typename Ours<Ts>::type...);
-#define SAME(name, ...) static_assert(std::is_same_v<decltype(ours(name)), Status (*)(__VA_ARGS__)>);
+#define SAME(name, ...) \\
+  static_assert(std::is_same_v<decltype(ours(name)), Status (*)(__VA_ARGS__)>);
 JAXRNN_DRIVER_FUNCTIONS(SAME)
 
 static_assert(CUDA_SUCCESS == 0 && sizeof(CUresult) == sizeof(Status));

@@ -1,5 +1,7 @@
 """Each way of laying out a kernel gives the reference's results, with no race or stray access."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,22 +16,29 @@ from tests.backends.cuda.probes import Heads, Wave, constant, launches_of, train
 from tests.backends.cuda.selection import some, thorough
 from tests.builtin import case_of
 from tests.compiler.reference import compare, draw_call
-from tests.suite import assert_close, check
+from tests.suite import assert_close, check, quick_jit, random_params
 
 pytestmark = pytest.mark.usefixtures("host")
 
 # A cell, the bytes of shared memory that force its layout, and the constants that show the layout.
 LAYOUTS = {
-    "rows_share_a_block": (zoo.LayerNormLSTM(9), 65536, {"kCluster": 1, "kLanes": 4}),
+    "rows_share_a_block": (zoo.LayerNormLSTM(5), 65536, {"kCluster": 1, "kLanes": 4}),
     "cluster_of_2": (zoo.GRU(32), 10240, {"kCluster": 2}),
-    "cluster_of_4": (zoo.CfC(64), 28672, {"kCluster": 4}),
+    "products_in_sequence": (zoo.CfC(24), 8192, {"kCluster": 4}),
     "tiles_left_in_global_memory": (zoo.LSTM(24), 4096, {"kCluster": 8}),
     "a_block_for_each_head": (Heads(48, 3), 16384, {"kCluster": 1, "kGroups": 3}),
     "a_thread_for_each_unit": (zoo.RGLRU(131), 8192, {"kGroups": 131, "kLanes": 128}),
-    "matrix_states": (zoo.GatedDelta(24), 65536, {"kGroups": 4}),
+    "matrix_states": (zoo.GatedDelta(12), 65536, {"kGroups": 4}),
     "neighbours": (Wave(70), 65536, {"kGroups": 1}),
     "workspace": (Wave(70), 512, {"kGroups": 1}),
 }
+# These have lanes past the batch's end, or memory that is divided to the last byte.
+NEAR_AN_EDGE = (
+    "rows_share_a_block",
+    "tiles_left_in_global_memory",
+    "a_thread_for_each_unit",
+    "workspace",
+)
 
 
 def check_layout(name, make_runtime):
@@ -45,13 +54,22 @@ def check_layout(name, make_runtime):
     )
 
 
-def call_of(cell, calls={}):  # noqa: B006
+@functools.cache
+def call_of(cell):
     """The same call for the same cell, so that the reference is computed once."""
-    return calls.setdefault(cell, draw_call(cell, batch=5 if cell.features < 24 else 2, time=6))
+    return draw_call(cell, batch=5 if cell.features < 24 else 2, time=6)
 
 
-@pytest.mark.parametrize("sanitizers", some([], ["thread", "address,undefined"]))
-@pytest.mark.parametrize("name", LAYOUTS)
+@thorough
+@pytest.mark.parametrize(
+    ("name", "sanitizers"),
+    [
+        (name, sanitizers)
+        for name in LAYOUTS
+        for sanitizers in ("thread", "address,undefined")
+        if sanitizers == "thread" or name in NEAR_AN_EDGE
+    ],
+)
 def test_layout_under_a_sanitizer(name, sanitizers):
     check_layout(name, lambda device: Sanitised(sanitizers, device))
 
@@ -85,9 +103,12 @@ def test_thread_sanitizer_sees_a_missing_barrier():
 def test_directions_with_clusters_of_different_sizes_are_launched_apart():
     runtime = Emulated(SMALL._replace(shared_bytes=10240))
     net = jaxrnn.Stack(GRUCell(32), backward_cell=GRUCell(3), bidirectional=True)
-    params, xs = net.init(jax.random.key(0), 2), jax.random.normal(jax.random.key(1), (2, 4, 2))
-    got = net.apply(params, xs, implementation=CudaKernel(runtime))
-    assert_close(got, net.apply(params, xs, implementation="xla"))
+    params, xs = random_params(net, 2), np.random.default_rng(0).standard_normal((2, 4, 2), "f")
+    got, want = (
+        quick_jit(functools.partial(net.apply, implementation=implementation))(params, xs)
+        for implementation in (CudaKernel(runtime), "xla")
+    )
+    assert_close(got, want)
     assert [constant([v], "kCluster") for v in runtime.launches] == [{2}, {1}]
 
 

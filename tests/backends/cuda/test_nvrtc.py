@@ -1,5 +1,6 @@
 """NVRTC compiles the generated source at realistic sizes, and keeps it in registers."""
 
+import itertools
 import re
 
 import jax
@@ -31,24 +32,23 @@ CALLS = {
 }
 
 
-def assert_no_spills(cell, device, **sizes):
-    for launch in launches_of(cell, device, **sizes):
-        cubin, log = _nvrtc.compile_source(launch.source, device.capability)
-        assert cubin.startswith(b"\x7fELF") and f"for 'sm_{device.capability}'" in log
+def assert_no_spills(launches, *capabilities):
+    for launch, capability in itertools.product(launches, capabilities):
+        cubin, log = _nvrtc.compile_source(launch.source, capability)
+        assert cubin.startswith(b"\x7fELF") and f"for 'sm_{capability}'" in log
         assert set(re.findall(r"(\d+) bytes spill (?:stores|loads)", log)) == {"0"}, log
 
 
-@pytest.mark.parametrize("device", [A100, H100], ids=["sm_80", "sm_90"])
 @pytest.mark.parametrize("name", CALLS)
-def test_it_compiles_without_spills(name, device):
+def test_it_compiles_for_sm_80_and_sm_90_without_spills(name):
     cell, dtype, precision, batch = CALLS[name]
     with jax.default_matmul_precision(precision):
-        assert_no_spills(cell, device, dtype=dtype, batch=batch)
+        assert_no_spills(launches_of(cell, A100, dtype=dtype, batch=batch), 80, 90)
 
 
 @pytest.mark.parametrize(("units", "dtype"), [(256, "float32"), (482, "bfloat16")])
 def test_a_cluster_compiles_without_spills(units, dtype):
-    assert_no_spills(jaxrnn.LSTMCell(units), H100, dtype=dtype, batch=64)
+    assert_no_spills(launches_of(jaxrnn.LSTMCell(units), H100, dtype=dtype, batch=64), 90)
 
 
 @pytest.mark.parametrize("wide", [0, 1])

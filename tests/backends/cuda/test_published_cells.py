@@ -1,4 +1,4 @@
-"""The zoo and the built-in variants on the CUDA kernel: on the host, and on a GPU if there is one."""
+"""The zoo and the built-in variants on the CUDA kernel: on the host, and on any GPU."""
 
 import pytest
 

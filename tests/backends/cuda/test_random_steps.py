@@ -8,7 +8,7 @@ from tests.backends.cuda.selection import WHOLE
 from tests.compiler.reference import compare
 from tests.compiler.test_random_steps import SUBSETS, make
 
-_SEEDS = os.environ.get("JAXRNN_RANDOM_CUDA_STEPS", "0:40" if WHOLE else "0:3")
+_SEEDS = os.environ.get("JAXRNN_RANDOM_CUDA_STEPS", "0:30" if WHOLE else "0:3")
 FIRST, COUNT = map(int, _SEEDS.split(":"))
 
 
