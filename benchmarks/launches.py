@@ -76,8 +76,14 @@ def compile_for_h100(function: Callable[..., Any], *arguments: Any) -> str:
         lambda v: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=sharding), arguments
     )
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        compiled = jax.jit(function).lower(*types).compile({"xla_gpu_autotune_level": 0})
-    return compiled.as_text()
+        lowered, options = jax.jit(function).lower(*types), {"xla_gpu_autotune_level": 0}
+        try:
+            return lowered.compile(options).as_text()
+        except jax.errors.JaxRuntimeError as error:
+            if "No supported config found" not in str(error):
+                raise
+        # XLA has fused a product in a way that it can only configure on a device.
+        return lowered.compile(options | {"xla_gpu_enable_triton_gemm": False}).as_text()
 
 
 def loops(hlo: str) -> list[Loop]:
