@@ -31,9 +31,9 @@ class Matrix(NamedTuple):
 
 
 class Group(NamedTuple):
-    """The work of one of ``count`` groups. Its targets are states and ``write`` nodes."""
+    """The work of one of the ``groups``. Its targets are states and ``write`` nodes."""
 
-    count: int
+    groups: int
     assignments: list[Assignment]
 
 

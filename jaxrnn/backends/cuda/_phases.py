@@ -89,7 +89,7 @@ class Phases:
     """
 
     def __init__(self, group: Group, *, wide: bool, tf32: bool) -> None:
-        self.groups, self.words = group.count, 0
+        self.groups, self.words = group.groups, 0
         self.places: dict[Node, int] = {}
         self.weights: dict[Node, Weights] = {}
         self._uses: dict[Node, set[tuple[int, int, Index]]] = defaultdict(set)

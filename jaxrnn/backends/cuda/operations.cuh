@@ -120,7 +120,8 @@ JAXRNN_BINARY(ne_int, truth(bits_of(a) != bits_of(b)))
 JAXRNN_BINARY(lt_int, truth(bits_of(a) < bits_of(b)))
 JAXRNN_BINARY(le_int, truth(bits_of(a) <= bits_of(b)))
 JAXRNN_BINARY(shift_left, from_bits(unsigned_of(b) < kBits ? unsigned_of(a) << bits_of(b) : 0))
-JAXRNN_BINARY(shift_right, with_bits(bits_of(a) >> (unsigned_of(b) < kBits ? bits_of(b) : kBits - 1)))
+JAXRNN_BINARY(shift_right,
+              with_bits(bits_of(a) >> (unsigned_of(b) < kBits ? bits_of(b) : kBits - 1)))
 
 // Conversions.
 JAXRNN_UNARY(to_float, Real(bits_of(a)))

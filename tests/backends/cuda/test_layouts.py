@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("host")
 LAYOUTS = {
     "rows_share_a_block": (zoo.LayerNormLSTM(5), 65536, {"kCluster": 1, "kLanes": 4}),
     "cluster_of_2": (zoo.GRU(32), 10240, {"kCluster": 2}),
-    "products_in_sequence": (zoo.CfC(24), 8192, {"kCluster": 4}),
+    "products_in_sequence": (zoo.CfC(24), 8192, {"kCluster": 2}),
     "tiles_left_in_global_memory": (zoo.LSTM(24), 4096, {"kCluster": 8}),
     "a_block_for_each_head": (Heads(48, 3), 16384, {"kCluster": 1, "kGroups": 3}),
     "a_thread_for_each_unit": (zoo.RGLRU(131), 8192, {"kGroups": 131, "kLanes": 128}),

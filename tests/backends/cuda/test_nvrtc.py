@@ -19,7 +19,10 @@ pytestmark = [thorough, pytest.mark.usefixtures("host")]
 
 # A cell, its input's type, JAX's matmul precision, and the batch.
 CALLS = {
-    **{name: (cell(96), "float32", "default", 32) for name, cell in zoo.CELLS.items()},
+    **{
+        name: (cell(80 if name == "CfC" else 96), "float32", "default", 32)
+        for name, cell in zoo.CELLS.items()
+    },
     "lstm_8_rows_a_block": (jaxrnn.LSTMCell(64, peephole=True), "float32", "highest", 1024),
     "lstm_bfloat16": (jaxrnn.LSTMCell(128, projection=64), "bfloat16", "default", 256),
     "gru_float16": (jaxrnn.GRUCell(128, reset_after=False), "float16", "default", 32),
