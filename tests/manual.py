@@ -3,9 +3,11 @@
 import re
 from pathlib import Path
 
+from tests.optional import nnx
+
 ROOT = Path(__file__).parents[1]
 PAGES_WITH_A_PEER = [f"docs/migration/{name}.md" for name in ("keras", "onnx", "pytorch")]
-PAGES_WITH_A_PEER += ["docs/deployment.md"]
+PAGES_WITH_A_PEER += ["docs/deployment.md", "docs/scan.md"]
 
 
 def snippets(page):
@@ -17,4 +19,6 @@ def run_page(page):
     assert any("assert" in snippet for snippet in snippets(page)), f"{page} checks nothing"
     namespace = {"__name__": "__main__"}
     for snippet in snippets(page):
+        if "from flax import nnx" in snippet:
+            assert nnx.Module  # which skips the rest if NNX cannot be imported
         exec(compile(snippet, str(page), "exec"), namespace)

@@ -430,3 +430,57 @@ def test_a_side_effect_happens_once_at_every_step(what, implementation):
 @needs_kernel
 def test_the_kernel_refuses_a_side_effect():
     refusal(reporting("input", [])).match(r"test_rules\.py")
+
+
+# Indices that are known while tracing, on values that read the carry.
+
+PICKS = np.array([3, 0, 1, 1])
+INDEXINGS = {
+    "gather": lambda v: v[..., PICKS],
+    "take": lambda v: jnp.take(v, PICKS, -1),
+    "dynamic_slice": lambda v: jnp.tile(jax.lax.dynamic_slice_in_dim(v, 1, 2, -1), 2),
+    "dynamic_update_slice": lambda v: jax.lax.dynamic_update_slice_in_dim(v, v[..., :2] ** 2, 1, 1),
+    "set": lambda v: v.at[..., 1:3].set(v[..., :2] ** 2),
+    "set_one": lambda v: v.at[..., 0].set(v[..., 3] / 2),
+    "add": lambda v: v.at[..., 1:3].add(v[..., 2:] ** 2),
+}
+
+
+@needs_kernel
+@pytest.mark.parametrize("name", INDEXINGS)
+def test_constant_indices_compile(name):
+    step = recurrence(lambda p, h, x: INDEXINGS[name](tanh(x @ p["w"] + h @ p["u"])))
+    compare(call_of(step), "cpu")
+
+
+@pytest.mark.parametrize("picks", [PICKS, PICKS[::-1]])
+def test_constant_indices_along_the_batch_mix_the_rows(picks):
+    call = call_of(recurrence(lambda p, h, x: tanh(x @ p["w"] + h[picks] @ p["u"])), **DENSE)
+    compare(call, None)
+    refusal(call)
+
+
+# The limits of a step's size.
+
+
+def nested(*lengths):
+    """A step of inner loops with these lengths, each within the one before."""
+
+    def update(p, h, x, lengths=lengths):
+        if not lengths:
+            return tanh(h * p["b"] + x)
+        return jax.lax.fori_loop(0, lengths[0], lambda _, h: update(p, h, x, lengths[1:]), h)
+
+    return call_of(recurrence(lambda p, h, x: update(p, h, x)), time=2, **DENSE)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "cause"), [((33,), "`scan`"), ((16, 16, 16), "more than 5000 operations")]
+)
+def test_a_step_past_a_limit_runs_on_the_scan(lengths, cause):
+    compare(nested(*lengths), None)
+    refusal(nested(*lengths)).match(cause)
+
+
+def test_a_step_of_a_billion_operations_is_refused_without_unrolling_it():
+    refusal(nested(*[32] * 6)).match("more than 5000 operations")

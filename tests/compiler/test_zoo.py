@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxrnn
 from jaxrnn import GRUCell, LayerNormGRUCell, LayerNormLSTMCell, LSTMCell, SimpleCell
@@ -24,6 +23,7 @@ from tests.compiler.reference import (
     widen,
 )
 from tests.implementations import ACCELERATOR, KERNEL, needs_kernel
+from tests.optional import nnx
 from tests.suite import Case, assert_close, check, quick_jit, random_like, random_params, total
 
 compiled = pytest.mark.parametrize("implementation", [KERNEL, ACCELERATOR])
@@ -208,11 +208,11 @@ def test_linen_cell_runs_on_the_kernel(cell):
 
 
 @needs_kernel
-@pytest.mark.parametrize("cell", [nnx.LSTMCell, nnx.OptimizedLSTMCell, nnx.GRUCell, nnx.SimpleCell])
+@pytest.mark.parametrize("cell", ["LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell"])
 def test_nnx_cell_runs_on_the_kernel(cell):
     def make():  # the weights are replaced, and an orthogonal draw is slow to compile
         zeros = dict.fromkeys(("kernel_init", "recurrent_kernel_init"), nn.zeros_init())
-        return cell(3, 9, **zeros, rngs=nnx.Rngs(0))
+        return getattr(nnx, cell)(3, 9, **zeros, rngs=nnx.Rngs(0))
 
     flaxs = nnx.RNN(make(), return_carry=True)
     ours = jaxrnn.nnx.RNN(3, make(), implementation="cpu", rngs=nnx.Rngs(0))

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxrnn
+from tests.optional import nnx
 from tests.suite import random_like
 
 KEY = jax.random.key(0)

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
 import jaxrnn
 from tests.flax_modules.apis import inputs, pure, shapes
+from tests.optional import nnx
 from tests.suite import assert_close, random_params
 
 # Cheaper to compile than the defaults.

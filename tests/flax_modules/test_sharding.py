@@ -6,11 +6,11 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 from jax.sharding import AxisType
 
 import jaxrnn
 from tests.flax_modules.apis import KEY, LENGTHS, Nested, both_apis, build, inputs, pure
+from tests.optional import nnx
 from tests.suite import assert_close
 
 NORMAL = nn.initializers.normal(0.5)

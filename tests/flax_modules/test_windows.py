@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxrnn
 from jaxrnn import sequence
 from tests.flax_modules.apis import LENGTHS, both_apis, build, inputs
+from tests.optional import nnx
 from tests.suite import assert_close
 
 RAGGED = sequence.Ragged(inputs(9, 3), [0, 5, 5, 8])

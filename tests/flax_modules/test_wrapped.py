@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxrnn
 from tests import oracle, suite
 from tests.flax_modules.apis import KEY, both_apis, build, inputs, pure, shapes
+from tests.optional import nnx
 from tests.suite import assert_close, random_like
 
 LENGTHS = np.array([5, 2, 3, 1])

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxrnn
 from tests import oracle
 from tests.flax_modules.apis import KEY, LENGTHS, both_apis, build, inputs
+from tests.optional import nnx
 from tests.suite import assert_close
 
 XS, ONE, TWO = inputs(), jax.random.key(1), jax.random.key(2)

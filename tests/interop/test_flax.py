@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 from flax.core import freeze
 
 from jaxrnn import interop
 from tests import recordings
 from tests.interop import support
+from tests.optional import nnx
 
 KINDS = ["LSTMCell", "OptimizedLSTMCell", "GRUCell", "SimpleCell"]
 

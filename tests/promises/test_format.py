@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 
 import jaxrnn
+from tests.optional import nnx
 from tests.suite import assert_close
 
 FOLDER = Path(__file__).parents[1] / "data" / "format_1"

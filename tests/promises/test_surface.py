@@ -60,6 +60,13 @@ def test_the_surface_is_as_promised():
         assert keeps(line, current[parse(line)[0]])
 
 
+def test_the_api_page_has_a_line_for_each_name():
+    page = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    for module in (importlib.import_module(f"jaxrnn{name}") for name in MODULES):
+        names = [name for name in module.__all__ if not inspect.ismodule(getattr(module, name))]
+        assert [name for name in names if f"| `{name}` |" not in page] == []
+
+
 @pytest.mark.parametrize(
     ("current", "allowed"),
     [

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.sharding import AxisType
 
 import jaxrnn
 from jaxrnn import GRUCell, LSTMCell, Stack
 from tests import oracle
 from tests.flax_modules.apis import KEY, inputs
+from tests.optional import nnx
 from tests.suite import assert_close, quick_jit, random_params
 
 XS, NET = inputs(), Stack(LSTMCell(2))

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxrnn
 from tests import loops
 from tests.implementations import needs_kernel
+from tests.optional import nnx
 from tests.suite import random_params
 
 pytestmark = needs_kernel

@@ -3,11 +3,11 @@
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxrnn
 from tests import oracle
 from tests.flax_modules.apis import Total, inputs
+from tests.optional import nnx
 from tests.suite import assert_close, random_like, random_params
 
 NET, XS, RESETS = jaxrnn.Stack(jaxrnn.LSTMCell(4)), inputs(), inputs(4, 5, seed=1) > 0.5
