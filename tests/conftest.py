@@ -1,5 +1,8 @@
 """Settings for every test: strict broadcasting, and several CPU devices for the sharding tests."""
 
+import collections
+import zlib
+
 import hypothesis
 import jax
 import pytest
@@ -20,6 +23,19 @@ for name, count in (("long", 400), ("quick", 12)):
         suppress_health_check=list(hypothesis.HealthCheck),
     )
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """Marks a ``sampled`` test's cases as slow, apart from a share that their names choose."""
+    sampled = collections.defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("sampled"):
+            sampled[item.function, marker.kwargs["one_in"]].append(item)
+    for (_, one_in), cases in sampled.items():
+        cases.sort(key=lambda case: zlib.crc32(case.name.encode()))
+        for case in cases[-(-len(cases) // one_in) :]:
+            case.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

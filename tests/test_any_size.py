@@ -39,6 +39,7 @@ def assert_survives(function, shapes, *calls):
     ],
     ids=["lstm", "wavefront", "min_gru", "lru", "random"],
 )
+@pytest.mark.sampled(one_in=3)
 def test_a_stack(net, options):
     params = random_params(net, 2)
 

@@ -122,6 +122,7 @@ def test_the_loop_stops_when_all_rows_have_finished(decoder):
 
 
 @pytest.mark.parametrize("way", ["vmap", "auto", "explicit", "shard_map"])
+@pytest.mark.sampled(one_in=2)
 def test_transforms(way):
     def both(memory, start):
         call = (model(memory), jnp.zeros(memory.shape), start, 4)

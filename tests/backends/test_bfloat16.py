@@ -55,6 +55,7 @@ def test_a_plain_scan_has_the_fault():
     ],
     ids=["min_gru", "gru", "own"],
 )
+@pytest.mark.sampled(one_in=3)
 def test_no_loop_converts_a_whole_stack(cell, dtype, implementation, checkpoint_every):
     def loss(params, xs, lengths):
         options = {"implementation": implementation, "checkpoint_every": checkpoint_every}

@@ -55,6 +55,7 @@ def test_matches_the_oracle(case, options):
 @pytest.mark.parametrize(
     ("cell", "resets"), [(jaxrnn.MinGRUCell(2), True), (jaxrnn.LRUCell(2), False)]
 )
+@pytest.mark.slow
 def test_agrees_with_the_scan_over_10000_steps_without_a_loop(cell, resets):
     rng = np.random.default_rng(0)
     params = random_params(cell, 3)

@@ -1,6 +1,7 @@
 """Kernel and scan against the oracle, on calls that nobody thought to write down."""
 
 import hypothesis
+import pytest
 from hypothesis import strategies as st
 
 from jaxrnn.backends import xla
@@ -27,6 +28,7 @@ CASES = st.builds(
 
 @needs_kernel
 @hypothesis.given(CASES, st.integers(1, 9), st.integers(0, 3))
+@pytest.mark.slow
 def test_random_call(case, workers, slices):
     # Rounding to half precision moves units across relu's kink, where the slope jumps.
     relu = getattr(case.cell, "activation", None) is CELLS["relu"][0].keywords["activation"]

@@ -27,10 +27,12 @@ CALLS = {
 
 
 @pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.sampled(one_in=3)
 def test_cell_with_lengths_masks_resets_and_both_directions(cell, implementation):
     check(case_of(cell), implementation)
 
 
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.sampled(one_in=3)
 def test_call(call, implementation):
     check(CALLS[call], implementation)

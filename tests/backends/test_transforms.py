@@ -232,6 +232,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("name", "subject", "implementation"), list(cases()))
+@pytest.mark.sampled(one_in=5)
 def test_transform_matches_the_reference(name, subject, implementation):
     assert_close(transformed(name, subject, implementation), expected(name, subject))
 
@@ -264,6 +265,7 @@ def test_transform_with_xlas_optimisations(name, subject, implementation, optimi
 
 @pytest.mark.parametrize("checkpoint_every", [None, 2])
 @pytest.mark.parametrize("implementation", [SCAN, ACCELERATOR, KERNEL])
+@pytest.mark.sampled(one_in=3)
 def test_second_derivatives_match_the_oracle(implementation, checkpoint_every, x64):
     case = Case(
         CELL, oracle.gru(), reverse=(True,), dtype="float64", checkpoint_every=checkpoint_every

@@ -27,6 +27,7 @@ def problem(gates, directions, layers, sizes, batch, width=3, hidden=5, dtype=np
 
 
 @pytest.mark.parametrize("name", recordings.names("chainer_n_step_*"))
+@pytest.mark.sampled(one_in=3)
 def test_n_step_matches_recording(name):
     recording = recordings.load(name)
     function = getattr(chainer, "_".join(name.split("_")[1:4]))

@@ -27,6 +27,7 @@ def options(recording):
     + recordings.names("paddle_gru_*")
     + recordings.names("paddle_fusion_*_reverse"),  # the step kernels replay all the fused ones
 )
+@pytest.mark.sampled(one_in=3)
 def test_operator_matches_recording(name):
     recording = recordings.load(name)
 

@@ -20,13 +20,14 @@ SUBSETS = [(), ("params",), ("xs",), ("initial_carry", "context")]
 def cases():
     """A seed's cases are neighbours, so that they share the reference."""
     for seed in SEEDS:
+        later = [pytest.mark.slow] * (seed >= FIRST + 60)
         yield pytest.param(seed, "kernel", marks=needs_kernel)
         if seed % 4 == 1:
-            yield seed, "accelerator"
+            yield pytest.param(seed, "accelerator", marks=later)
         if seed % 4 == 2:
-            yield pytest.param(seed, "drop_in", marks=needs_kernel)
+            yield pytest.param(seed, "drop_in", marks=[needs_kernel, *later])
         if seed % 10 == 4:
-            yield pytest.param(seed, "some_gradients", marks=needs_kernel)
+            yield pytest.param(seed, "some_gradients", marks=[needs_kernel, *later])
 
 
 @functools.lru_cache(maxsize=1)

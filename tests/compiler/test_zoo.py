@@ -46,6 +46,7 @@ def zoo_call(name, **fields):
 @compiled
 @pytest.mark.parametrize("reverse", [False, True], ids=["forward", "reverse"])
 @pytest.mark.parametrize("name", zoo.CELLS)
+@pytest.mark.sampled(one_in=2)
 def test_cell_with_lengths_masks_and_resets(name, reverse, implementation):
     compare(zoo_call(name, reverse=reverse, poison_idle_rows=reverse), implementation)
 
@@ -63,6 +64,7 @@ CALLS = {
 
 @compiled
 @pytest.mark.parametrize("call", CALLS)
+@pytest.mark.sampled(one_in=3)
 def test_call(call, implementation):
     name, fields = CALLS[call]
     compare(zoo_call(name, **fields), implementation)

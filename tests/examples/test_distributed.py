@@ -89,6 +89,7 @@ def runs(tmp_path_factory):
 
 
 # One test, so that parallel test workers do not each repeat the runs.
+@pytest.mark.slow
 def test_two_processes_match_one_and_resume_exactly(runs, tmp_path):
     resumed, unbroken, steps = runs
     got, want = arrays(resumed, steps), arrays(unbroken, steps)

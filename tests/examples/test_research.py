@@ -31,6 +31,7 @@ def run(monkeypatch, capsys, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_pronounce_learns(run):
     printed = run("pronounce.py --steps 80 --test-words 128")
     phoneme_rate, word_rate = map(float, re.findall(r"error rate: (.+)%", printed))
@@ -66,6 +67,7 @@ def test_error_rates_use_the_nearest_pronunciation():
     assert lexicon.error_rates(guesses, words) == (2 / 8, 2 / 3)
 
 
+@pytest.mark.slow
 def test_only_the_recurrent_agent_earns_a_return(run):
     printed = run("recurrent_ppo.py --steps 10000 --seeds 2")
     recurrent, memoryless = (np.float64(r.split()) for r in re.findall("by seed (.+)", printed))
@@ -73,6 +75,7 @@ def test_only_the_recurrent_agent_earns_a_return(run):
     assert np.all(abs(memoryless) < 0.25)  # five standard errors of 425 coin tosses
 
 
+@pytest.mark.slow
 def test_every_cell_solves_a_short_adding_problem(run):
     printed = run("long_memory.py --length 50 --steps 300")
     constant, *errors = map(float, re.findall(r"test error ([\d.]+)", printed))

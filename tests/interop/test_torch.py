@@ -23,6 +23,7 @@ def without(weights, part):
 
 
 @pytest.mark.parametrize("name", recordings.names("torch_*") + recordings.names("paddlenn_*"))
+@pytest.mark.sampled(one_in=3)
 def test_recording(name, x64):
     recording = recordings.load(name)
     attrs, is_torch = recording.attrs, name.startswith("torch")

@@ -75,6 +75,7 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("transform", drop_in.TRANSFORMS)
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled(one_in=3)
 def test_it_is_lax_scan_under_every_transform(name, transform):
     drop_in.check(PROGRAMS[name], transform)
 

@@ -82,6 +82,7 @@ def test_recording(name, x64):
 
 
 @pytest.mark.parametrize("seed", range(15))
+@pytest.mark.sampled(one_in=3)
 def test_random_layer(seed):
     rng = np.random.default_rng(seed)
     kind, width = [layers.LSTM, layers.GRU, layers.SimpleRNN][seed % 3], int(rng.integers(1, 8))

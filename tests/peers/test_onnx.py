@@ -42,6 +42,7 @@ def test_recording(name):
 
 
 @pytest.mark.parametrize("seed", range(36))
+@pytest.mark.sampled(one_in=3)
 def test_random_node(seed):
     rng, op = np.random.default_rng(seed), list(GATES)[seed % 3]
     direction = ["forward", "reverse", "bidirectional"][seed // 3 % 3]

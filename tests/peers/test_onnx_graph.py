@@ -206,6 +206,7 @@ def test_other_arguments(tmp_path):
         ("RNN", {"bidirectional": True, "nonlinearity": "relu"}, {"dynamo": False}),
     ],
 )
+@pytest.mark.sampled(one_in=3)
 def test_pytorch_export_layer_by_layer(kind, options, exporter, tmp_path):
     torch.manual_seed(0)
     module = Tagger(getattr(torch.nn, kind)(5, 16, num_layers=2, **options))

@@ -183,13 +183,24 @@ def test_other_arguments_are_checked():
         interop.to_onnx(net, params | {"initial_carry": (np.ones((2, 3)),)})
 
 
-def test_the_example(monkeypatch, capsys):
+def test_the_example(monkeypatch, capsys, tmp_path):
     monkeypatch.syspath_prepend(manual.ROOT / "examples")
-    monkeypatch.setattr("sys.argv", ["deploy_onnx.py"])
-    runpy.run_path(str(manual.ROOT / "examples/deploy_onnx.py"), run_name="__main__")
+    monkeypatch.setattr("sys.argv", ["deploy_onnx.py", "--directory", str(tmp_path)])
+    example = runpy.run_path(str(manual.ROOT / "examples/deploy_onnx.py"), run_name="__main__")
     printed = capsys.readouterr().out
     in_jax, exact, quantised = map(float, re.findall(r"accuracy ([\d.]+)%", printed))
     assert in_jax == exact > 90 and abs(quantised - exact) < 2
     large, small = map(int, re.findall(r"(\d+) kB", printed))
     assert small < large / 3
-    assert float(re.findall(r"from JAX (\S+)", printed)[0]) < 1e-5  # about 100 roundings
+
+    # A trained model magnifies rounding, by an amount that its weights decide. So the bounds
+    # follow the distance of a plain float32 scan from float64.
+    net, params = interop.from_onnx(tmp_path / "float32.onnx")
+    data = example["vowels"].load()[1]
+    run = functools.partial(net.apply, seq_lengths=data.lengths, implementation="xla")
+    with jax.enable_x64():
+        truth = np.asarray(run(*jax.tree.map(np.float64, (params, data.frames)))[1])
+    rounding = np.asarray(run(params, data.frames)[1]) - truth
+    error = example["stream"](tmp_path / "float32.onnx", data) - truth
+    assert np.linalg.norm(error) < 2 * np.linalg.norm(rounding)
+    assert float(re.findall(r"from JAX (\S+)", printed)[0]) < 10 * np.abs(rounding).max()

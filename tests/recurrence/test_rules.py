@@ -91,6 +91,7 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.sampled(one_in=2)
 def test_example(add, name):
     xs, options, ys, carry = EXAMPLES[name]
     for got, want in zip(add(xs, **options), (carry, ys), strict=True):
@@ -175,6 +176,7 @@ def test_a_subclass_that_changes_step_is_run_as_written():
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("implementation", [SCAN, ACCELERATOR, KERNEL])
+@pytest.mark.sampled(one_in=2)
 def test_a_reset_on_a_skipped_step_reaches_no_gradient(implementation, reverse):
     def gradient(**options):
         options |= {"mask": [0, 1, 1, 0], "reverse": reverse, "implementation": implementation}
@@ -225,6 +227,7 @@ def test_directions_are_not_confused_by_an_inherited_equality():
         ),
     ],
 )
+@pytest.mark.sampled(one_in=2)
 def test_a_carry_that_only_skipped_steps_see_reaches_no_gradient(net, implementation):
     xs = np.random.default_rng(0).standard_normal((2, 3, 2), np.float32)
     options = {"mask": [[0, 0, 0], [0, 1, 1]], "resets": [[0, 0, 0], [0, 1, 0]]}

@@ -59,6 +59,7 @@ def data_parallel(kind, **options):
 
 @needs_kernel
 @pytest.mark.parametrize("kind", ["auto", "explicit", "set_mesh", "shard_map"])
+@pytest.mark.sampled(one_in=2)
 def test_gradients_are_one_devices_and_nothing_is_gathered(kind):
     gradients, text = data_parallel(kind)
     assert_close(gradients, on_one_device())
@@ -68,6 +69,7 @@ def test_gradients_are_one_devices_and_nothing_is_gathered(kind):
 
 @pytest.mark.parametrize("kind", ["explicit", "shard_map"])
 @pytest.mark.parametrize("implementation", ["xla", ACCELERATOR])
+@pytest.mark.sampled(one_in=4)
 def test_the_scan_is_sharded_alike(kind, implementation):
     gradients, text = data_parallel(kind, implementation=implementation)
     assert_close(gradients, on_one_device())
@@ -75,6 +77,7 @@ def test_the_scan_is_sharded_alike(kind, implementation):
 
 
 @pytest.mark.parametrize("kind", ["explicit", "shard_map"])
+@pytest.mark.sampled(one_in=2)
 def test_with_checkpoints_and_every_carry(kind):
     gradients, text = data_parallel(kind, every_carry=True, checkpoint_every=2)
     assert_close(gradients, on_one_device(every_carry=True))

@@ -93,6 +93,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(one_in=5)
 def test_equals_layer_by_layer(name):
     net, steps, static, options = CASES[name]
     point, flags = draw(net, steps, **options)
@@ -107,6 +108,7 @@ def test_equals_layer_by_layer(name):
     assert_close(got, want, options.get("dtype", "float32"))
 
 
+@pytest.mark.slow
 def test_sharded_batches():
     net = jaxrnn.Stack(SIMPLE, num_layers=3, wavefront=True, residual=True, reverse=True)
     point, flags = draw(net, (4, 3))

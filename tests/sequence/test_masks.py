@@ -79,6 +79,7 @@ def test_a_mask_must_be_zero_or_one_unless_it_is_traced():
 
 
 @pytest.mark.parametrize("spare", [2, 600])
+@pytest.mark.sampled(one_in=2)
 def test_a_valid_ragged_passes_the_index_checks(spare):
     net = jaxrnn.Stack(jaxrnn.SimpleCell(3))
     params = random_params(net, 2)

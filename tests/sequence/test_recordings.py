@@ -26,6 +26,7 @@ def replay(name, attrs, r, params):
 
 
 @pytest.mark.parametrize("name", [n for kind in KINDS for n in recordings.names(f"paddle_{kind}*")])
+@pytest.mark.sampled(one_in=3)
 def test_operation_matches_paddle(name):
     recording = recordings.load(name)
 

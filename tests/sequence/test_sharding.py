@@ -43,6 +43,7 @@ def on_one_device():
 
 
 @pytest.mark.parametrize("way", ["auto", "explicit", "set_mesh", "shard_map"])
+@pytest.mark.sampled(one_in=4)
 def test_sharded_batch_matches_one_device_without_gathering(way):
     mesh = jax.make_mesh((4,), ("batch",), (AxisType.Auto if way == "auto" else AxisType.Explicit,))
     xs, lengths = jax.device_put((XS, LENGTHS), jax.NamedSharding(mesh, BATCH))

@@ -25,6 +25,7 @@ def training_step(case, implementation):
 
 @pytest.mark.parametrize(("workers", "slices"), [(1, 1), (3, 1), (3, 3), (64, 0), (64, 1), (64, 5)])
 @pytest.mark.parametrize("cell", ["lstm_both", "gru", "gru_before"])
+@pytest.mark.sampled(one_in=3)
 def test_every_division_matches_the_oracle(cell, workers, slices):
     reverse = (True,) if workers == 3 else (False, True)
     case = case_of(
@@ -34,6 +35,7 @@ def test_every_division_matches_the_oracle(cell, workers, slices):
 
 
 @pytest.mark.parametrize("workers", [1, 3, 64])
+@pytest.mark.sampled(one_in=3)
 def test_members_and_many_rows_and_chunks(workers):
     case = case_of("lstm", 33, batch=70, time=12)
     problems = [draw(case_of("lstm", 33, batch=70, time=12, seed=s))[:2] for s in range(3)]
