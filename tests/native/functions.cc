@@ -44,6 +44,11 @@ W true_sigmoid(W x) {
   return 1 / (1 + std::exp(-x));
 }
 
+template <class W>
+W true_excess(W x) {
+  return std::log1p(std::exp(-std::abs(x)));
+}
+
 template <class T>
 std::vector<Function<T>> functions() {
   constexpr bool kSingle = std::is_same_v<T, float>;
@@ -57,6 +62,7 @@ std::vector<Function<T>> functions() {
       FUNCTION(sigmoid, true_sigmoid, kAbsolute, kSingle ? 1.5e-7 : 3e-16),
       FUNCTION(tanh, std::tanh, kAbsolute, kSingle ? 1.5e-7 : 3e-16),
       FUNCTION(exp, std::exp, kUlp, 1.5),
+      FUNCTION(softplus_excess, true_excess, kUlp, 3),
       FUNCTION(expm1, std::expm1, kUlp, 2.5),
       FUNCTION(log, std::log, kUlp, 2),
       FUNCTION(log1p, std::log1p, kUlp, 2),

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrnn.backends.cpu._fusion import ROWS, SHARED, STEPS
 from jaxrnn.backends.cpu._schedule import Schedule, Section, spots
-from jaxrnn.compiler._nodes import Node, View, collapse
+from jaxrnn.compiler._nodes import Node, View, collapse, dense_strides
 from jaxrnn.compiler._program import SAVED, Buffer, Program, State, Store, Sum
 
 _TYPES = ("float32", "float64", "bfloat16", "float16", "int32", "int64", "bool")
@@ -177,7 +177,8 @@ class _Assembler:
             result = node.whole().broadcast(shape, [*range(rank - 2), rank - 1])
             self._sweep(op, f"v{forms}", [result, *operands], 2)
         else:
-            self._sweep(op, ("a" if forms == "a" else "v") + forms, [node.whole(), *operands], 1)
+            result = View(node, 0, shape, dense_strides(shape))
+            self._sweep(op, ("a" if forms == "a" else "v") + forms, [result, *operands], 1)
 
     def _sweep(self, op: str, forms: str, views: Sequence[View], own: int) -> None:
         """Adds an operation that gives a meaning to the last ``own`` axes of its views."""

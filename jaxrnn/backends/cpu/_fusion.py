@@ -14,7 +14,9 @@ SHARED, ROWS, STEPS, STATE = 0, 1, 2, 7
 # A pattern is an operand's letter, or an operation with patterns for its operands. Larger patterns
 # come first. Each is an operation of operations.cc, which takes the operands in alphabetical order.
 _AB = ("mul", "a", "b")
+_EXCESS = ("log1p", ("exp", ("neg", ("abs", "c"))))
 _PATTERNS: dict[str, Any] = {
+    "log_add_exp": ("select", ("ne", "c", "c"), "d", ("add", ("max", "a", "b"), _EXCESS)),
     "mul_through_tanh_add": ("add", ("mul", _AB, ("one_minus_square", "c")), "d"),
     "blend_through_sigmoid": ("mul", ("sub", _AB, ("mul", "a", "c")), ("sigmoid_slope", "d")),
     "rest_through_tanh": ("mul", ("mul", "a", ("one_minus", "b")), ("one_minus_square", "c")),
@@ -34,6 +36,9 @@ _PATTERNS: dict[str, Any] = {
     "add_add": ("add", ("add", "a", "b"), "c"),
     "sigmoid_add": ("sigmoid", ("add", "a", "b")),
     "tanh_add": ("tanh", ("add", "a", "b")),
+    "exp_sub": ("exp", ("sub", "a", "b")),
+    "exp_mul": ("exp", _AB),
+    "replace": ("select", ("eq", "a", "b"), "c", "a"),
     "clamp": ("min", ("max", "a", "b"), "c"),
 }
 _COMMUTATIVE = ("add", "mul", "max", "min")
@@ -113,15 +118,19 @@ class Fusion:
             return Work(f"{op}.a", operands)
         if op == "dot_outer" and operands[0].strides[-1] == 0:
             return Work(f"{op}.sv", operands)
-        if op == "sum_inner" and (factors := self._absorb(operands[0], "mul", node)):
+        if op in ("sum_inner", "sum_outer") and (factors := self._absorb(operands[0], "mul", node)):
+            factors.sort(key=lambda view: view.strides[-1] != 0)
             if self._forms(factors) == "vv":
-                op, operands = "dot_inner", factors
+                op, operands = op.replace("sum", "dot"), factors
+            elif op == "sum_outer" and self._forms(factors) == "sv":
+                return Work("dot_outer.sv", [factors[0], self._contiguous(factors[1])])
         elif op != "sum" and not op.endswith(("_inner", "_outer")):
             fused = (
                 (name, [found[letter] for letter in sorted(found)])
                 for name, pattern in _PATTERNS.items()
                 if pattern[0] == op
-                for found in self._match_operands(pattern, operands, {}, node)
+                for views in _shapes(operands)
+                for found in self._match_operands(pattern, views, {}, node)
             )
             plain = ((op, views) for views in _orders(op, operands))
             for name, views in itertools.chain(fused, plain):
@@ -185,6 +194,16 @@ class Fusion:
 
 def _is_contiguous(view: View) -> bool:
     return not view.shape or view.shape[-1] == 1 or view.strides[-1] == 1
+
+
+def _shapes(views: Sequence[View]) -> Iterator[Sequence[View]]:
+    """The operands as they are, and in the shape of each outer product among them."""
+    yield views
+    for view in views:
+        if view.node.op == "mul" and view.is_whole and view.node.shape != view.shape:
+            reshaped = [other.reshaped(view.node.shape) for other in views]
+            if all(reshaped):
+                yield [other for other in reshaped if other]
 
 
 def _orders(op: str, views: Sequence[View]) -> list[Sequence[View]]:

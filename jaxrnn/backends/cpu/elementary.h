@@ -170,6 +170,11 @@ JAXRNN_INLINE Bundle<T, kCount> logarithm(const Bundle<T, kCount>& x) {
   });
 }
 
+// From 0 to 1, log1p(t) = t + t^2 P(t), with a relative error of 5.2e-9.
+constexpr std::array<float, 9> kLogToTwo{-0.4999993,   0.33330512,  -0.24958587,
+                                         0.196954,     -0.15355395, 0.106805526,
+                                         -0.057664413, 0.020204568, -0.0033184686};
+
 // Minimax fits. Up to 1, erf(x) = x + x P(x^2), with a relative error of 1.4e-9.
 constexpr std::array<float, 7> kErfNear{0.12837917,   -0.37612626,    0.11283579,  -0.026853347,
                                         0.0051871617, -0.00079978403, 7.8068195e-5};
@@ -380,6 +385,22 @@ JAXRNN_INLINE Bundle<T, kCount> ceil(const Bundle<T, kCount>& x) {
 template <class T, int kCount>
 JAXRNN_INLINE Bundle<T, kCount> nearest(const Bundle<T, kCount>& x) {
   return elementary::to_integers<elementary::kNearest>(x);
+}
+
+// log1p(exp(-|x|)), by which softplus exceeds relu. It is within 3 ulp. The exponential cannot
+// overflow and the logarithm needs no reduction, so it costs half as much as the two functions.
+template <class T, int kCount>
+JAXRNN_INLINE Bundle<T, kCount> softplus_excess(const Bundle<T, kCount>& x) {
+  using namespace elementary;
+  const auto e = reduce_exp(Bundle<T, kCount>::of([&](int i) JAXRNN_LAMBDA {
+    return clamp<T>(-magnitude<T>(x[i]), -Exponential<T>::kBias * kLn2, 0);
+  }));
+  const auto t = power_of_two(e.rounded) * (e.fraction + 1);
+  if constexpr (std::is_same_v<T, float>) {
+    return (t * t) * polynomial(t, kLogToTwo) + t;
+  } else {
+    return log1p(t);
+  }
 }
 
 }  // namespace jaxrnn

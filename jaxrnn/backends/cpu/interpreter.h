@@ -239,10 +239,11 @@ class Interpreter {
         return {first + n * (within ? row : line) + column, within ? line : row};
       };
       if (ins.kind == Kind::kProduct) {
-        const auto& [columns, source, packed] = s.matrices[ins.index];
+        auto& [columns, source, packed] = s.matrices[ins.index];
         const Rows<T> to = operand(0, columns.begin), base = operand(2, columns.begin);
         if (plan_.packs) {
           s.multiplier.multiply(Left<T>::by_rows(operand(1, 0)), height, packed, to, base);
+          packed.from_end ^= true;  // the next product starts with what is still in the cache
         } else {
           s.multiplier.multiply_in_place(operand(1, 0), height, source, to, base, s.sums);
         }

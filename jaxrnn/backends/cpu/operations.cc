@@ -53,6 +53,15 @@ struct Lanes {
     const T high = max(a, b)[0], gap = std::abs(a[0] - b[0]);
     return splat<T>(gap != gap ? a[0] + b[0] : high + std::log1p(std::exp(-gap)));
   }
+
+  // JAX's logaddexp, which has already formed the difference and the sum of a and b.
+  template <class B>
+  static JAXRNN_INLINE B log_add_exp(const B& a, const B& b, const B& gap, const B& sum) {
+    const B excess = softplus_excess(gap);
+    return B::of([&](int n) JAXRNN_LAMBDA {
+      return gap[n] != gap[n] ? sum[n] : max(a[n], b[n]) + excess[n];
+    });
+  }
 };
 
 constexpr unsigned scalars(std::string_view forms) {
@@ -155,6 +164,10 @@ Operations operations() {
       BUNDLES("mul_through_tanh_add", "vvvv", 4, a * b * (1 - c * c) + d),
       BUNDLES("blend_through_sigmoid", "vvvv", 4, (a * b - a * c) * (d - d * d)),
       BUNDLES("rest_through_tanh", "vvv", 4, a * (1 - b) * (1 - c * c)),
+      BUNDLES("exp_sub", "vv", 4, exp(a - b)),
+      BUNDLES("exp_mul", "vv", 4, exp(a * b)),
+      BUNDLES("log_add_exp", "vvvv", 4, L::log_add_exp(a, b, c, d)),
+      VECTORS("replace", "vvv", 2, a == b ? c : a),
       VECTORS("clamp", "vvv", 2, L::min(L::max(a, b), c)),
 
       // Functions.

@@ -111,16 +111,19 @@ void run(Left<T> a, Index rows, const Right<T>& b, Rows<T> c, Rows<T> base) {
       tile_of<T, kPairs>(height, width)(
           {std::min(piece, depth - k), bands, strips, a.data + r * a.row + k * a.step, a.row,
            a.step, panels + p * b.panel, b.panel, b.step, c[r] + p * kLanes<T>, c.stride,
-           base.data ? base[r] + p * kLanes<T> : nullptr, base.stride});
+           base.data ? base[r] + p * kLanes<T> : nullptr, base.stride, b.from_end});
     };
-    for (Index strip = 0, p = 0; strip < across.pieces;) {
+    for (Index done = 0; done < across.pieces;) {
+      const Index next = b.from_end ? across.pieces - 1 - done : done;
       // Where the order cannot matter to the cache, one call does all strips of a width.
-      const Index alike = strip < across.large ? across.large - strip : across.pieces - strip;
+      const Index alike = next < across.large ? across.large : across.pieces - across.large;
       const Index strips = small || down.pieces == 1 ? alike : 1;
-      const Index width = across.size - (strip >= across.large);
+      const Index first = b.from_end ? next + 1 - strips : next;
+      const Index p = first * (across.size - 1) + std::min(first, across.large);
+      const Index width = across.size - (next >= across.large);
       block(0, down.size, down.large, p, width, strips);
       block(down.large * down.size, down.size - 1, down.pieces - down.large, p, width, strips);
-      strip += strips, p += strips * width;
+      done += strips;
     }
   }
 }

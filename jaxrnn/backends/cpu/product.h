@@ -27,6 +27,7 @@ struct Right {
   T* data = nullptr;
   Index terms = 0, panels = 0, panel = 0, step = 0;
   Storage storage = Storage::kFull;  // to which a packed operand is rounded
+  bool from_end = false;             // whether a product reads the last panels first
 };
 
 // Some columns of a matrix in its buffer. One of its strides is 1; in half precision, the columns'.

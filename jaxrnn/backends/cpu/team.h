@@ -18,8 +18,10 @@ namespace jaxrnn {
 // The least work that is worth waking a thread for, in vector multiply-adds.
 constexpr double kWakeCost = 250e3;
 
+constexpr int kMostSpins = 256;
+
 inline void relax(int& spins) {
-  if (spins >= 256) return std::this_thread::yield();
+  if (spins >= kMostSpins) return std::this_thread::yield();
   ++spins;
 #if defined(__x86_64__)
   _mm_pause();
@@ -74,27 +76,36 @@ class Worker {
     if (slices_ == 1) return work(0);
     const Index open = count_;
     count_ += 2;
+    holds_own_ = holds_own_ || claim(own_, open);
     for (int turn = 0, slice = own_; turn < slices_;
          ++turn, slice = slice + 1 < slices_ ? slice + 1 : 0) {
-      if (!claim(slice, open)) continue;
+      if (turn == 0 ? !holds_own_ : !claim(slice, open)) continue;
       work(slice);
-      progress_[slice].count.store(count_, std::memory_order_release);
+      // One store also claims the thread's own slice of the next phase.
+      progress_[slice].count.store(count_ + (turn == 0), std::memory_order_release);
     }
     for (int slice = 0, spins = 0; slice < slices_; ++slice) {
-      while (progress_[slice].count.load(std::memory_order_acquire) < count_) relax(spins);
+      while (progress_[slice].count.load(std::memory_order_acquire) < count_) {
+        if (spins == kMostSpins && holds_own_) {  // others go on alone if this thread sleeps
+          progress_[own_].count.store(count_, std::memory_order_release);
+          holds_own_ = false;
+        }
+        relax(spins);
+      }
     }
   }
 
  private:
   bool claim(int slice, Index open) {
     std::atomic<Index>& count = progress_[slice].count;
-    return (slice == own_ || count.load(std::memory_order_relaxed) == open) &&
+    return count.load(std::memory_order_relaxed) == open &&
            count.compare_exchange_strong(open, open + 1);
   }
 
   Progress* progress_;
   int slices_, own_;
   Index count_ = 0;
+  bool holds_own_ = false;
 };
 
 }  // namespace jaxrnn

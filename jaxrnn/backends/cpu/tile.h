@@ -40,6 +40,7 @@ struct Tiles {
   Index c_row;
   const T* base;  // null for zero; may be c itself
   Index base_row;
+  bool from_end;  // whether the last strip comes first
 };
 
 // Each lane owns one sum and adds its terms in order, so a result does not depend on the tile that
@@ -89,7 +90,8 @@ JAXRNN_INLINE void one_tile(const Tiles<T>& t, const T* a, const T* b, T* c, con
 // Not inlined: the sums then stay in registers.
 template <class T, bool kPairs, int kRows, int kPanels>
 __attribute__((noinline)) void run_tiles(const Tiles<T>& t) {
-  for (Index p = 0; p < t.strips * kPanels; p += kPanels) {
+  for (Index strip = 0; strip < t.strips; ++strip) {
+    const Index p = (t.from_end ? t.strips - 1 - strip : strip) * kPanels;
     for (Index band = 0; band < t.bands; ++band) {
       const Index r = band * kRows;
       const T *a = t.a + r * t.a_row, *b = t.b + p * t.b_panel;

@@ -200,6 +200,7 @@ UNARY = {
     "is_finite": (lax.is_finite, np.isfinite, 0),
     "erf": (lambda x: lax.erf(not_tiny(x)), lambda x: in_float64(math.erf)(not_tiny(x)), 2),
     "erfc": (lax.erfc, in_float64(math.erfc), 8),
+    "softplus": (jax.nn.softplus, lambda x: np.logaddexp(x, 0), 3),
     "log2": (jnp.log2, np.log2, 5),
     "nearest": (jnp.round, np.rint, 0),
     "round": (lax.round, round_away, 0),
