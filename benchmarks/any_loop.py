@@ -14,7 +14,7 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from harness import best_times, print_table
+from harness import print_table, time_in_turns
 
 import jaxrnn
 
@@ -87,7 +87,7 @@ def main() -> None:
         rows.append([name, *drop_in.implementations(make)])
         for training in (False, True):
             calls = [timed(make(scan), training) for scan in (jaxrnn.scan, jax.lax.scan)]
-            ours, theirs = best_times(calls, rounds)
+            ours, theirs = time_in_turns(calls, rounds)
             rows[-1].append(f"{theirs / ours:.2f}")
     print_table(["loop", "runs on", "forward", "training"], rows)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from harness import best_times, print_table
+from harness import print_table, time_in_turns
 from zoo import CELLS, MODES, SIZES, Size, ours, problem, timed
 
 import jaxrnn
@@ -22,7 +22,7 @@ Rows = Iterator[list[str]]
 
 def ratios(rounds: int, call: Callable[[], Any], *baselines: Callable[[], Any]) -> list[str]:
     """The time of a call over that of each baseline."""
-    own, *others = best_times([call, *baselines], rounds)
+    own, *others = time_in_turns([call, *baselines], rounds)
     return [f"{own / other:.2f}" for other in others]
 
 
@@ -114,7 +114,7 @@ class Deep(jaxrnn.Cell):
 def first_call(_: int) -> Rows:
     """The first call of a training step, by the size of the cell's step."""
     yield ["operations", "seconds", "milliseconds per operation"]
-    for blocks in (1, 10, 100, 400, 1200):
+    for blocks in (1, 10, 100, 1000):
         call = ours(Deep(blocks), "training", (jnp.eye(16), jnp.ones((4, 8, 16)), None))
         start = time.perf_counter()
         call()

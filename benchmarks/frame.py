@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from cases import BLOCKS, Case, inputs, weights
 from contenders import onnx_session, stack
-from harness import best_times, print_table
+from harness import print_table, time_in_turns
 
 SIZES = [(1, 128), (1, 256), (2, 256), (1, 512), (2, 512)]  # layers, and the width of all
 AWKWARD_SIZES = [(1, 150), (2, 203), (3, 330)]
@@ -41,7 +41,7 @@ def race(case: Case, cell: str, rounds: int) -> list[float]:
         jitted(net.step, half_params, carry, half_x),
     ]
     np.testing.assert_allclose(calls[2](), calls[0]()[0][0, 0], atol=1e-5)
-    return best_times(calls, rounds)
+    return time_in_turns(calls, rounds)
 
 
 def main() -> None:

@@ -29,12 +29,17 @@ def seconds_per_call(call: Callable[[], Any], budget: float = 0.03) -> float:
 
 
 def alternate(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """Each timer's best round. Taking turns lets drift in the machine meet all alike."""
-    results = [{name: timer() for name, timer in timers.items()} for _ in range(rounds)]
-    return {name: min(one[name] for one in results) for name in timers}
+    """Each timer's seconds, from rounds in which they take turns.
+
+    A shared machine changes speed from one second to the next. So each timer is compared only with
+    the others of its round, and the median of those ratios is scaled to the fastest round.
+    """
+    times = np.array([[timer() for timer in timers.values()] for _ in range(rounds)])
+    levels = np.exp(np.log(times).mean(axis=1, keepdims=True))
+    return dict(zip(timers, np.median(times / levels, axis=0) * levels.min(), strict=True))
 
 
-def best_times(calls: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
+def time_in_turns(calls: Sequence[Callable[[], Any]], rounds: int) -> list[float]:
     """The seconds that each call takes in this process, timed in alternating rounds."""
     timers = {str(at): functools.partial(seconds_per_call, call) for at, call in enumerate(calls)}
     return list(alternate(timers, rounds).values())

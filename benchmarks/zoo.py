@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from harness import best_times, geometric_mean
+from harness import geometric_mean, time_in_turns
 from tqdm import tqdm
 
 import jaxrnn
@@ -82,7 +82,7 @@ def race(name: str, size: Size, mode: str, rounds: int) -> tuple[float, float]:
     error = max(np.abs(a - b).max() / np.abs(b).max() for a, b in pairs)
     if not error < 2e-3:
         raise SystemExit(f"{name} differs by {error:.1e} at {size}, {mode}")
-    first, *others = best_times(calls, rounds)
+    first, *others = time_in_turns(calls, rounds)
     return first, min(others)
 
 

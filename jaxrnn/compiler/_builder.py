@@ -73,7 +73,13 @@ class Builder:
         return None
 
     def _tanh_slope(self, a: View, b: View) -> View | None:
-        """Recognises ``a + a y`` with ``a = g (1 - y)``, which is JAX's derivative of tanh."""
+        """Recognises ``a + a y`` with ``a = g (1 - y)``, which is JAX's derivative of tanh.
+
+        Other cotangents may already have been added to ``a``.
+        """
+        for earlier, own in itertools.permutations(a.operands_of("add") or (), 2):
+            if own in (b.operands_of("mul") or ()) and (found := self._tanh_slope(own, b)):
+                return self.map("add", earlier, found)
         for same, y in itertools.permutations(b.operands_of("mul") or (), 2):
             for g, rest in itertools.permutations(a.operands_of("mul") or (), 2):
                 if same == a and rest.operands_of("one_minus") == [y]:
