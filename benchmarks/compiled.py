@@ -114,7 +114,7 @@ class Deep(jaxrnn.Cell):
 def first_call(_: int) -> Rows:
     """The first call of a training step, by the size of the cell's step."""
     yield ["operations", "seconds", "milliseconds per operation"]
-    for blocks in (1, 10, 100, 1000):
+    for blocks in (1, 10, 100, 500):
         call = ours(Deep(blocks), "training", (jnp.eye(16), jnp.ones((4, 8, 16)), None))
         start = time.perf_counter()
         call()

@@ -27,6 +27,7 @@ Apply = Callable[..., View]  # Builder.map
 Table = dict[str, Callable[..., Any]]  # each entry takes an Apply, and then the operands
 
 
+@functools.cache
 def kind_of(dtype: Any) -> str | None:
     """``"real"``, ``"complex"``, ``"int"`` or ``"bool"``, or ``None`` for a type no kernel has."""
     kinds = {
