@@ -1,4 +1,4 @@
-"""Times the wavefront against layer by layer, and linear cells parallel against sequential.
+"""Times a deep LSTM as a wavefront, and layer by layer.
 
 Run ``python benchmarks/schedules.py`` on a quiet machine. Each entry is the median time of a call
 in milliseconds, with the first call's, which compiles, in seconds after it.
@@ -12,12 +12,18 @@ from typing import Any
 
 import jax
 import numpy as np
+from harness import print_table
 
 import jaxrnn
 
 # Layers, batch, steps and width.
 DEPTHS = [(4, 1, 200, 16), (12, 4, 100, 32), (4, 32, 100, 128)]
-LENGTHS = [(1, 1, 2048, 16), (1, 32, 256, 128)]
+# Each column's wavefront and implementation.
+WAYS = {
+    "Wavefront": (True, None),
+    "Layer by layer, scan": (False, "xla"),
+    "Layer by layer, default": (False, None),
+}
 
 
 def measure(function: Callable[..., Any], *arguments: Any) -> str:
@@ -30,58 +36,31 @@ def measure(function: Callable[..., Any], *arguments: Any) -> str:
     return f"{1e3 * statistics.median(times[1:]):.2f} ({times[0]:.1f})"
 
 
-def compare(
-    cell: Callable[[int], jaxrnn.Cell],
-    size: tuple[int, int, int, int],
-    ways: list[tuple[bool, str | None]],
-) -> None:
-    """Prints a forward row and a training row, with a column per (wavefront, implementation)."""
+def training(size: tuple[int, int, int, int], wavefront: bool, implementation: str | None) -> str:
+    """Measures one training step."""
     layers, batch, steps, width = size
-    rng = np.random.default_rng(0)
-    shapes = jax.eval_shape(
-        lambda: jaxrnn.Stack(cell(width), num_layers=layers).init(jax.random.key(0), width)
+    net = jaxrnn.Stack(jaxrnn.LSTMCell(width), num_layers=layers, wavefront=wavefront)
+    rng, shapes = (
+        np.random.default_rng(0),
+        jax.eval_shape(lambda: net.init(jax.random.key(0), width)),
     )
     params = jax.tree.map(lambda v: rng.standard_normal(v.shape, np.float32) / width**0.5, shapes)
     arguments = jax.device_put((params, rng.standard_normal((batch, steps, width), np.float32)))
 
-    def forward(wavefront: bool, implementation: str | None) -> Callable[..., Any]:
-        net = jaxrnn.Stack(cell(width), num_layers=layers, wavefront=wavefront)
-        return lambda params, xs: net.apply(params, xs, implementation=implementation)[1]
+    def loss(params: Any, xs: jax.Array) -> jax.Array:
+        return (net.apply(params, xs, implementation=implementation)[1] ** 2).mean()
 
-    def training(wavefront: bool, implementation: str | None) -> Callable[..., Any]:
-        return jax.grad(lambda *given: (forward(wavefront, implementation)(*given) ** 2).mean())
-
-    for mode in forward, training:
-        entries = [measure(mode(*way), *arguments) for way in ways]
-        print_row(type(cell(width)).__name__, ", ".join(map(str, size)), mode.__name__, *entries)
-
-
-def print_row(*entries: str) -> None:
-    """Prints a row of a Markdown table."""
-    print("|", " | ".join(entries), "|", flush=True)
-
-
-def print_head(*columns: str) -> None:
-    """Starts a Markdown table."""
-    print()
-    print_row("Cell", "L, B, T, H", "Pass", *columns)
-    print_row(*["---"] * (3 + len(columns)))
+    return measure(jax.grad(loss), *arguments)
 
 
 def main() -> None:
-    """Prints both tables."""
+    """Prints a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="only see that the script runs")
-    tiny = parser.parse_args().tiny
+    sizes = [(2, 1, 3, 2)] if parser.parse_args().tiny else DEPTHS
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
-
-    print_head("Wavefront", "Layer by layer, scan", "Layer by layer, default")
-    for size in [(2, 1, 3, 2)] if tiny else DEPTHS:
-        compare(jaxrnn.LSTMCell, size, [(True, None), (False, "xla"), (False, None)])
-    print_head("Sequential", "Parallel")
-    for cell in jaxrnn.MinGRUCell, jaxrnn.LRUCell:
-        for size in [(1, 1, 3, 2)] if tiny else LENGTHS:
-            compare(cell, size, [(False, "xla"), (False, "parallel")])
+    rows = ([str(size), *(training(size, *way) for way in WAYS.values())] for size in sizes)
+    print_table(["L, B, T, H", *WAYS], rows)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from jaxrnn.compiler._step import CARRY, INPUT
 _LANES = 8
 _LINE_CYCLES = 4  # to start on one contiguous stretch of values
 _FEWEST_WEIGHTS = 64  # XLA compiles a loop with fewer into one small function, which is faster
-_FEWEST_WEIGHTS_ONCE = 1 << 14  # for a single step to repay the fixed cost of a kernel's call
+_FEWEST_WEIGHTS_ONCE = 1 << 16  # for a single step to repay the fixed cost of a kernel's call
 
 
 def _nodes(programs: Programs) -> list[Node]:

@@ -29,6 +29,7 @@ ffi::Error loops(ffi::ThreadPool pool, ffi::RemainingArgs given, ffi::RemainingR
   if (sizes.size() != 6) return ffi::Error::InvalidArgument("jaxrnn kernel: sizes needs 6 entries");
   try {
     std::vector<Buffer> arguments, results;
+    arguments.reserve(given.size()), results.reserve(returned.size());
     for (std::size_t i = 0; i < given.size(); ++i) {
       arguments.push_back(describe(given.get<ffi::AnyBuffer>(i).value()));
     }

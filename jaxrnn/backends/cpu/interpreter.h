@@ -27,6 +27,7 @@ class Interpreter {
       return arena.rows<T>(rows[r.space], r.width + kLanes<T>);
     };
     std::vector<Rows<T>> registers;
+    registers.reserve(program_.registers.size());
     for (const Register& r : program_.registers) {
       registers.push_back(r.space == kTile ? Rows<T>{} : take(r));
     }
@@ -130,6 +131,7 @@ class Interpreter {
       return plan_.share_of<T>(columns, (index + turn) % plan_.slices);
     };
     Index widest_pair = 0, widest = 0;
+    s.matrices.reserve(program_.matrices.size());
     for (const Matrix& m : program_.matrices) {
       const Range columns = share(m.columns, s.matrices.size());
       Weights& weights = s.matrices.emplace_back(Weights{columns, {}, {}});

@@ -4,6 +4,7 @@
 // rows whatever the batch, their results are still in cache when the steps read them, and no
 // scratch grows with the length.
 
+#include <memory>
 #include <optional>
 
 #include "interpreter.h"
@@ -134,7 +135,7 @@ Index product_of(Index a, Index b) {
   return product;
 }
 
-Problem check_buffers(std::vector<Program> programs, Sizes sizes,
+Problem check_buffers(const std::vector<Program>& programs, Sizes sizes,
                       const std::vector<Buffer>& arguments, const std::vector<Buffer>& results) {
   require(sizes.members > 0 && sizes.batch > 0 && sizes.time > 0 && sizes.inner > 0,
           "a size is not positive");
@@ -149,9 +150,10 @@ Problem check_buffers(std::vector<Program> programs, Sizes sizes,
   if (lengths.bytes) p.lengths = reinterpret_cast<const std::int32_t*>(lengths.data);
   if (mask.bytes) p.mask = reinterpret_cast<const std::uint8_t*>(mask.data);
   std::size_t taken[] = {2, 0};
-  for (Program& program : programs) {
+  for (const Program& program : programs) {
     require(program.wide == programs[0].wide, "the directions differ in their type of value");
     std::vector<Buffer> buffers;
+    buffers.reserve(program.buffers.size());
     for (const BufferType& type : program.buffers) {
       const std::vector<Buffer>& side = type.written ? results : arguments;
       require(taken[type.written] < side.size(), "a buffer is missing");
@@ -165,10 +167,32 @@ Problem check_buffers(std::vector<Program> programs, Sizes sizes,
               "a buffer has the wrong size");
       if (type.written) prefer_huge_pages(buffer.data, buffer.bytes);
     }
-    p.directions.push_back({std::move(program), std::move(buffers)});
+    p.directions.push_back({program, std::move(buffers)});
   }
   require(taken[0] == arguments.size() && taken[1] == results.size(), "a buffer is left over");
   return p;
+}
+
+struct Decoded {
+  Decoded(const std::int32_t* first, Index count)
+      : words(first, first + count), programs(decode(words.data(), count)) {}
+
+  const std::vector<std::int32_t> words;
+  const std::vector<Program> programs;  // which point into `words`
+};
+
+// Decoding costs as much as a small step, so each thread keeps its last programs. They are
+// recognised by their words, since an address may be used again for another program.
+std::shared_ptr<const Decoded> decode_once(const std::int32_t* words, Index count) {
+  constexpr Index kKept = 8, kMostWords = 1 << 14;
+  thread_local std::shared_ptr<const Decoded> kept[kKept];
+  thread_local Index made = 0;
+  for (const auto& old : kept) {
+    if (old && std::equal(words, words + count, old->words.begin(), old->words.end())) return old;
+  }
+  auto fresh = std::make_shared<const Decoded>(words, count);
+  if (count <= kMostWords) kept[made++ % kKept] = fresh;
+  return fresh;
 }
 
 }  // namespace
@@ -176,7 +200,8 @@ Problem check_buffers(std::vector<Program> programs, Sizes sizes,
 void run_loops(const std::int32_t* words, Index count, Sizes sizes,
                const std::vector<Buffer>& arguments, const std::vector<Buffer>& results,
                const Threads& threads) {
-  const Problem p = check_buffers(decode(words, count), sizes, arguments, results);
+  const auto decoded = decode_once(words, count);
+  const Problem p = check_buffers(decoded->programs, sizes, arguments, results);
   (p.directions[0].program.wide ? run_tasks<double> : run_tasks<float>)(p, threads);
 }
 

@@ -9,7 +9,7 @@
 namespace jaxrnn {
 
 struct Direction {
-  Program program;
+  const Program& program;
   std::vector<Buffer> buffers;  // in the order of the program's
 
   // One buffer's entry for a member, a row or a step. Members may all share one entry.

@@ -13,7 +13,7 @@ from tests.implementations import BUILDS, needs_kernel
 from tests.suite import assert_close, check, quick_jit, random_like, random_params
 
 pytestmark = needs_kernel
-NET, INPUTS = Stack(LSTMCell(67), num_layers=2), 35
+NET, INPUTS = Stack(LSTMCell(131), num_layers=2), 35
 
 
 def frame(batch=(1,), dtype="float32"):
@@ -68,7 +68,7 @@ def test_the_default_gives_the_kernel_its_weights_as_they_are_stored(weights, dt
     found = [entry.implementation for entry in jaxrnn.explain(NET.step, params, carry, x)]
     assert found == ["xla" if converted else "cpu"] * 2
     if not converted:
-        assert "[67,268]" not in "".join(
+        assert "[131,524]" not in "".join(
             line.partition("(")[0]
             for line in jax.jit(NET.step).lower(params, carry, x).compile().as_text().splitlines()
             if " convert(" in line or " copy(" in line
@@ -77,7 +77,7 @@ def test_the_default_gives_the_kernel_its_weights_as_they_are_stored(weights, dt
 
 def test_a_step_whose_weights_would_be_copied_or_are_few_runs_without_the_kernel():
     for net, words in (
-        (Stack(GRUCell(128, reset_after=False)), "copy the weights"),
+        (Stack(GRUCell(160, reset_after=False)), "copy the weights"),
         (Stack(GRUCell(8)), "few weights"),
     ):
         arguments = random_params(net, 3), net.initial_carry((1,)), np.ones((1, 3), np.float32)

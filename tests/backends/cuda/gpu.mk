@@ -3,7 +3,7 @@
 
 # Needs no GPU. The runtime's wheel is there for cuda.h, with which our declarations are compared.
 test-cuda: .venv/test.installed .venv/cuda.installed
-	$(BIN)/pip install --quiet 'nvidia-cuda-runtime>=13,<14'
+	$(INSTALL) 'nvidia-cuda-runtime>=13,<14'
 	JAXRNN_TEST_CUDA=1 $(BIN)/pytest -n auto tests/backends/cuda -k 'not on_gpu'
 
 # These install nothing and need no network: they use the packages that $(PYTHON) already has.
@@ -41,5 +41,5 @@ gpu-zoo gpu-cudnn: gpu-%: $(GPU_BUILD)
 
 # For a machine with a network: installs the CUDA builds of JAX and PyTorch first.
 bench-gpu: .venv/gpu.installed
-	$(BIN)/pip install --quiet scikit-build-core cmake ninja
+	$(INSTALL) scikit-build-core cmake ninja
 	PATH=$(CURDIR)/$(BIN):$$PATH $(MAKE) gpu PYTHON=$(BIN)/python
