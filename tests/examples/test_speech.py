@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from jaxrnn.backends.cpu import CpuKernel
+from tests.optional import nnx
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -37,6 +38,7 @@ def test_a_users_cell_learns_as_it_does_in_a_plain_scan(run):
 
 
 def test_streamed_speech_matches_whole_utterances(run):
+    assert nnx.Module  # which skips the test if NNX cannot be imported
     accuracy, difference = re.findall(r": ([^%\n]+)", run("streaming_speech.py", 60))
     assert float(accuracy) > 90
     assert float(difference) < 1e-4  # about 100 roundings of scores that reach 10
