@@ -120,7 +120,8 @@ def _stages(body: Body, backend: Backend, implementation: str) -> Iterator[tuple
     if implementation == "cpu" and isinstance(body.compiled, tuple):
         parts, programs = body.compiled
         for when, part in (("before", parts.before), ("after", parts.after)):
-            values = ancestors(part.outputs, set(part.inputs))
+            inputs = set(part.inputs)
+            values = (v for v in ancestors(part.outputs, inputs) if v not in inputs)
             if names := dict.fromkeys(v.name for v in values if v.op and part.dependence[v]):
                 yield f"Run by JAX {when} the kernel", ", ".join(names)
         moving = frozenset(i for i, v in enumerate(parts.core.inputs) if v.is_inexact)

@@ -116,3 +116,17 @@ def test_the_printed_form_says_what_left_the_loop_and_what_is_saved():
 def test_something_that_cannot_be_called_is_named():
     with pytest.raises(ValueError, match=r"fn must be a function .* got Stack"):
         jaxrnn.explain(NET, PARAMS, XS)
+
+
+@needs_kernel
+def test_only_work_outside_the_kernel_is_said_to_run_in_jax():
+    def run(output, xs):
+        def step(h, x):
+            h = jnp.tanh(x + h @ jnp.eye(16))
+            return h, output(h)
+
+        return jaxrnn.scan(step, xs[0], xs, implementation="cpu")
+
+    xs = jnp.ones((5, 3, 16))
+    assert "Run by JAX" not in str(jaxrnn.explain(lambda xs: run(lambda h: h, xs), xs))
+    assert "after the kernel: sort\n" in str(jaxrnn.explain(lambda xs: run(jnp.sort, xs), xs))
