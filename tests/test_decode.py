@@ -147,6 +147,17 @@ def test_transforms(way):
         assert_is(beams, (row, 1), row, search(row, 4, 2, EOS)[1])
 
 
+def test_devices_that_share_a_key_draw_different_tokens():
+    def draw(logits):
+        start = jnp.zeros(len(logits), int)
+        return decode.sample(lambda carry, _: (carry, carry), logits, start, 20, key=KEY).tokens
+
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        logits = jax.device_put(np.zeros((4, 9), np.float32), jax.P("data"))
+        tokens = quick_jit(jax.shard_map(draw, out_specs=jax.P("data")))(logits)
+    assert len(np.unique(np.asarray(tokens), axis=0)) == 4
+
+
 def test_a_length_of_zero_gives_the_carry_back():
     got = decode.sample(model(MEMORY), MEMORY, START, 0)
     assert got.tokens.shape == (4, 0) and not got.lengths.any() and not got.log_probs.any()

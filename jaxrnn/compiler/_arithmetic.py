@@ -71,6 +71,11 @@ def _real_power(f: Apply, base: View, exponent: View) -> View:
     return f("pow", base, exponent)
 
 
+def _polynomial(f: Apply, x: View, *coefficients: View) -> View:
+    """Horner's rule. The constant term comes first."""
+    return functools.reduce(lambda total, c: f("add", f("mul", total, x), c), coefficients[::-1])
+
+
 _OWN_NAME = """
     abs acos acosh add asin asinh atan atan2 atanh cbrt ceil cos cosh div erf erfc exp expm1 floor
     log log1p mul neg nextafter one_minus_square rem rsqrt sign sin sinh sqrt sub tan tanh
@@ -86,6 +91,7 @@ REAL: Table = {
     "is_finite": lambda f, x: f("lt", f("abs", x), math.inf),
     "log2": lambda f, x: f("div", f("log", x), math.log(2)),
     "logistic": _direct("sigmoid"),
+    "polynomial": _polynomial,
     "pow": _real_power,
     "square": lambda f, x: f("mul", x, x),
 }

@@ -22,9 +22,10 @@ ELEMENTWISE = IDENTITIES | frozenset(
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
     clz complex conj convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
     floor fma fmuladd ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p log2
-    logistic lt max min mul ne neg nextafter not one_minus_square or polygamma population_count pow
-    real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square sub tan tanh threefry2x32 xor zeta
+    logistic lt max min mul ne neg nextafter not one_minus_square or polygamma polynomial
+    population_count pow real reduce_precision rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh threefry2x32
+    xor zeta
     """.split()  # noqa: SIM905
 )
 REDUCTIONS = frozenset(

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
+from jaxrnn.backends._varying import vary_alike
 from jaxrnn.cells._fields import check_key, check_positive
 from jaxrnn.decode._arguments import Step, check_number, read_call
 from jaxrnn.decode._loop import Decoded, Rows, empty_rows, extend, run
@@ -73,6 +74,11 @@ def sample(
 def _draw(
     key: PRNGKeyArray, logits: Float[Array, "*batch vocabulary"], top_k: int | None, top_p: Any
 ) -> Int[Array, "*batch"]:
+    # In shard_map, devices that share a key would otherwise draw the same noise for their rows.
+    by_rows, by_key = (jax.typeof(v).manual_axis_type.varying for v in (logits, key))
+    if shared := tuple(sorted(by_rows - by_key)):
+        key = jax.random.fold_in(key, jax.lax.axis_index(shared))
+    key, logits = vary_alike((key, logits))
     if top_k is None and top_p is None:
         return jax.random.categorical(key, logits)
     size = logits.shape[-1]

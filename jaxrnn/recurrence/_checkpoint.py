@@ -54,7 +54,7 @@ def _in_chunks(backend: Backend, loop: Loop, size: int, chunks: int, rest: int) 
             v = jnp.moveaxis(v, 0, axis)
             return v.reshape(*v.shape[:axis], count * size, *v.shape[axis + 2 :])
 
-        def chunk(carry: list[Array], scanned: Any) -> Outcome:
+        def chunk(carry: list[Array], scanned: Any) -> tuple[Any, ...]:
             start, parts = scanned
             xs, mask = read_in_place(
                 inputs, parts, lambda v: jax.lax.dynamic_slice_in_dim(v, start, size, axis_of(v))
@@ -62,7 +62,7 @@ def _in_chunks(backend: Backend, loop: Loop, size: int, chunks: int, rest: int) 
             lengths = None if loop.lengths is None else loop.lengths - start
             initial = jax.tree.structure(loop.initial).unflatten(carry)
             here = loop.replace(initial=initial, xs=xs, time=size, lengths=lengths, mask=mask)
-            return backend.run([here])[0]
+            return tuple(backend.run([here])[0])  # scan may refuse a named tuple
 
         starts = begin + size * jnp.arange(count, dtype=jnp.int32)
         carry, ys = scan_for(loop.body)(

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.optional import nnx
+
 MODULES = ["", ".sequence", ".decode", ".linen", ".nnx", ".interop"]
 MODULES += [".compat.chainer", ".compat.paddle", ".compat.systemds"]
 METHODS = ["__call__", "apply", "init", "initial_carry", "step", "padding_input", "project_input"]
@@ -41,8 +43,13 @@ def keeps(promised, current):
     return kept and all("=" in argument for argument in added)
 
 
+def modules():
+    assert nnx.Module  # which skips the test if NNX cannot be imported
+    return [importlib.import_module(f"jaxrnn{name}") for name in MODULES]
+
+
 def surface():
-    for module in (importlib.import_module(f"jaxrnn{name}") for name in MODULES):
+    for module in modules():
         for name in sorted(module.__all__):
             thing = getattr(module, name)
             if inspect.ismodule(thing):
@@ -62,7 +69,7 @@ def test_the_surface_is_as_promised():
 
 def test_the_api_page_has_a_line_for_each_name():
     page = (Path(__file__).parents[2] / "docs/api.md").read_text()
-    for module in (importlib.import_module(f"jaxrnn{name}") for name in MODULES):
+    for module in modules():
         names = [name for name in module.__all__ if not inspect.ismodule(getattr(module, name))]
         assert [name for name in names if f"| `{name}` |" not in page] == []
 

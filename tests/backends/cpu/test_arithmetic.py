@@ -379,7 +379,8 @@ def test_complex_functions(kernel, dtype):
 
 
 def test_every_function_that_compiles_is_checked(kernel):
-    composed = {"add_any", "fma", "fmuladd", "one_minus_square"}  # of additions and products
+    # These are composed of additions and products.
+    composed = {"add_any", "fma", "fmuladd", "one_minus_square", "polynomial"}
     assert set(REAL) <= {*UNARY, *BINARY, "logistic", "nextafter", *composed}
     integers = {name.removeprefix("bitwise_") for name in (*integer_truths(32), *ONE_INTEGER)}
     assert set(INT) <= {*integers, "clamp"}
