@@ -169,7 +169,8 @@ class Scope:
             scopes = [self._with_stand_ins(name, free) for free in FREE_SIZES]
             return [scope._run(name) for scope in scopes if not scope.fed(name)]
         except Exception as error:  # the evaluator lets through whatever an operator raises
-            raise ValueError(f"{what} cannot be computed from {name!r}: {error}") from error
+            cause = str(error) or "an operator on the way to it was given operands that do not fit"
+            raise ValueError(f"{what} cannot be computed from {name!r}: {cause}") from error
 
     def evaluate(self, name: str, what: str) -> np.ndarray:
         """Computes a stored value, which must be the same whatever the free sizes are."""
