@@ -33,10 +33,11 @@ class Surround:
 
         first, second = len(core.consts), len(core.consts) + len(core.carry)
         # The kernel reads a broadcast vector from its first row, whether or not that row is real.
+        # In a call with one row, what is computed from the context belongs to that row.
         by_row = [
             v
             for v, role in zip(parts.sources[:first], parts.roles, strict=False)
-            if role is Role.ROWS
+            if role is Role.ROWS or (v.rows == () and v.op is not None)
         ]
         shared = [v for v in parts.sources[:first] if v not in by_row]
         consts = compute_once(step, shared, loop.replace(lengths=None, mask=None))

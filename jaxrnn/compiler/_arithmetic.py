@@ -208,6 +208,8 @@ def convert(builder: Builder, x: Lowered, source: Any, target: Any, *, rounds: b
         x = f("and", x, 1.0) if start == "bool" else f("to_float", x)
     if end == "complex":
         return Pair(x, builder.constant(0.0, x.shape))
+    if start == "real" and (source, target) == (np.float32, np.float64):
+        return f("round_float32", x) if rounds else x  # it was computed in float64
     narrower = jnp.finfo(target).bits < (64 if builder.wide else 32)
     exact = start == "bool" or (start == "real" and jnp.dtype(source).itemsize < target.itemsize)
     return f(f"round_{target}", x) if rounds and narrower and not exact else x

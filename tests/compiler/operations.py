@@ -302,7 +302,9 @@ DRAWS_AND_LOOKUPS = [
     "{v} + 0.3 * jax.random.uniform({key}, {v}.shape, jnp.float32).astype(dtype)",
     "jnp.where(jax.random.bernoulli({key}, jnp.float32(0.7), {v}.shape), {v} / 0.7, 0)",
     "{v} * jax.random.uniform({key}, ({n},), jnp.float32).astype(dtype)",  # one draw for all rows
-    "{v} + jax.random.normal({key}, (*batch, {i}), jnp.float32).astype(dtype) @ {w:i,n}",
+    # Only the sign, because XLA's own programs differ in the last bit of a normal draw.
+    "t = jax.random.normal({key}, (*batch, {i}), jnp.float32);"
+    "{v} + jnp.sign(t).astype(dtype) @ {w:i,n}",
     "{v} + {p:m,n}[{token}]",
     "jnp.take({p:m,i}, {token}, axis=0) @ {w:i,n} * jnp.tanh({v})",
     "{v} + nn.one_hot({token}, {m}, dtype=dtype) @ {w:m,n}",

@@ -47,12 +47,14 @@ def dense(call):
 def test_random_step(seed, variant):
     step = make(seed)
     print(step)  # pytest shows it for a failure
+    # The kernel declines a loop that holds both half-precision and 64-bit arrays.
+    kernel = None if step.call.dtype == "float64" and "float16" in step.source else "cpu"
     if variant == "accelerator":
         compare(step.call, xla.ACCELERATOR)
     elif variant == "drop_in":
-        compare(dense(step.call), reference.DropIn(None if step.mixes_rows else "cpu"))
+        compare(dense(step.call), reference.DropIn(None if step.mixes_rows else kernel))
     elif variant == "some_gradients":
-        compare(step.call, "cpu", wrt=SUBSETS[seed // 10 % len(SUBSETS)])
+        compare(step.call, kernel, wrt=SUBSETS[seed // 10 % len(SUBSETS)])
     elif step.mixes_rows:
         compare(step.call, None)
         with (
@@ -62,7 +64,7 @@ def test_random_step(seed, variant):
         ):
             reference.run(step.call, "cpu", step.call.arguments)
     else:
-        compare(step.call, "cpu")
+        compare(step.call, kernel)
 
 
 def test_the_default_seeds_compile_every_template():

@@ -1,9 +1,6 @@
 """What the compiler must not change, in the steps where a plausible compiler would."""
 
-import dataclasses
 import functools
-import inspect
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,68 +10,21 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.numpy import tanh
 
-from tests import zoo
 from tests.compiler import reference
 from tests.compiler.operations import gate, squash_gradient, surrogate
 from tests.compiler.reference import compare, draw_call, only_carry
-from tests.implementations import ACCELERATOR, KERNEL, SCAN, needs_kernel
-
-N = 4  # rows, steps, inputs and units alike, so that no size tells an axis from another
-DENSE = dict.fromkeys(("seq_lengths", "mask", "resets", "reset_carry"))
-
-compiles = pytest.mark.parametrize("implementation", [SCAN, ACCELERATOR, KERNEL])
-may_fall_back = pytest.mark.parametrize(
-    "implementation", [SCAN, ACCELERATOR, pytest.param(None, id="default")]
+from tests.compiler.written import (
+    DENSE,
+    N,
+    Written,
+    call_of,
+    compiles,
+    may_fall_back,
+    normal,
+    recurrence,
+    refusal,
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Written(zoo.Plain):
-    """A cell around a function, whose keywords say whether it takes a context and a key."""
-
-    function: Callable
-    extra: Callable | None = None  # makes a second part of the carry from the batch shape
-    padding: float = 0.0
-
-    @property
-    def uses_context(self):
-        return "context" in inspect.signature(self.function).parameters
-
-    @property
-    def uses_key(self):
-        return "key" in inspect.signature(self.function).parameters
-
-    def shapes(self, d, n):
-        return {"w": (d, n), "u": (n, n), "b": (n,)}
-
-    def initial_carry(self, batch_shape):
-        h = super().initial_carry(batch_shape)
-        return h if self.extra is None else (h, self.extra(batch_shape))
-
-    def padding_input(self, x):
-        return jnp.full_like(x, self.padding)
-
-    def step(self, p, carry, x, **keywords):
-        return self.function(p, carry, x, **keywords)
-
-
-def call_of(step, *, batch=N, time=N, **fields):
-    return draw_call(Written(N, step), batch=batch, time=time, width=N, **fields)
-
-
-def recurrence(update):
-    """Makes a step whose output is its new state from the function that gives that state."""
-
-    @functools.wraps(update)
-    def step(*arguments, **keywords):
-        h = update(*arguments, **keywords)
-        return h, h
-
-    return step
-
-
-def normal(*shape, seed=1):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+from tests.implementations import needs_kernel
 
 
 def attend(p, h, x, context):
@@ -116,6 +66,13 @@ IDLE_ROWS = {
     "context_before_a_product": call_of(
         recurrence(lambda p, h, x, context: tanh(x + h @ p["u"]) * tanh(context @ p["w"] + p["b"])),
         context=normal(N, N),
+        poison_idle_rows=True,
+    ),
+    "context_of_the_only_row": call_of(
+        recurrence(lambda p, h, x, context: tanh(x + h @ p["u"]) * tanh(context @ p["w"] + p["b"])),
+        batch=1,
+        context=normal(1, N),
+        seq_lengths=[0],
         poison_idle_rows=True,
     ),
     "carry_times_a_scale": call_of(
@@ -365,12 +322,6 @@ def unknown_on_the_carry(p, h, x):
 
 
 UNKNOWN = call_of(unknown_on_the_carry)
-
-
-def refusal(call):
-    with jax.numpy_rank_promotion("allow"), pytest.raises(ValueError, match="cpu") as caught:
-        reference.run(call, "cpu", call.arguments)
-    return caught
 
 
 @may_fall_back

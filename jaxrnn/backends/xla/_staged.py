@@ -40,6 +40,14 @@ def over_time(function: Callable[..., Any], loop: Loop, stacked: PyTree) -> PyTr
     return jax.vmap(function, axis_size=loop.time)(stacked, loop.time_first(loop.real_steps()))
 
 
+def _is_real_product(primitive: Any, *avals: Any, **params: Any) -> bool:
+    """Says what a checkpointed step saves. JAX 0.10 fails when told to save a complex product."""
+    if not jax.checkpoint_policies.dots_saveable(primitive, *avals, **params):
+        return False
+    dtypes = [params.get("preferred_element_type") or float, *(aval.dtype for aval in avals)]
+    return not any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes)
+
+
 @dataclasses.dataclass(frozen=True)
 class Staged:
     """A step with its stages. Unless it ``hoists``, the stages before and after are empty."""
@@ -77,7 +85,7 @@ class Staged:
             return new, (kept if self.hoists else self._finish(kept, real), seen)
 
         if step.recomputes or self.recomputes:
-            policy = None if step.recomputes else jax.checkpoint_policies.dots_saveable
+            policy = None if step.recomputes else _is_real_product
             advance = jax.checkpoint(advance, prevent_cse=False, policy=policy)
         xs = jax.tree.leaves(loop.xs)
         if not self.hoists:
