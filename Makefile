@@ -6,6 +6,8 @@ NATIVE := $(shell find jaxrnn -name '*.h' -o -name '*.cc' -o -name CMakeLists.tx
 # The editable install and the wheel share this, so that the kernels are compiled once.
 SHARED_BUILD := --config-settings=build-dir=build/cmake
 RELEASE := aff9968
+# pip leaves the bytecode to the first import. Without that cache, every process parses JAX again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-peers test-slow lint docs wheel bench
 .SECONDARY:

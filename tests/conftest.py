@@ -1,6 +1,7 @@
 """Settings for every test: strict broadcasting, and several CPU devices for the sharding tests."""
 
 import collections
+import gc
 import zlib
 
 import hypothesis
@@ -11,6 +12,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Most programs here run once on tiny arrays, so LLVM's optimisations cost more than they save.
 jax.config.update("jax_disable_most_optimizations", True)
+# Tracing makes many objects that JAX's caches keep alive, so frequent collections only cost time.
+gc.set_threshold(100_000, 50, 100)
 
 # `pytest --hypothesis-profile=long` tries many more calls.
 for name, count in (("long", 400), ("quick", 12)):
