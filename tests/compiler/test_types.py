@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import pytest
 from jax.numpy import tanh
 
 from tests.compiler.reference import compare
@@ -20,6 +21,32 @@ COMPLEX_PRODUCT = call_of(complex_product)
 @may_fall_back
 def test_a_complex_product_has_gradients(implementation):
     compare(COMPLEX_PRODUCT, implementation)
+
+
+@jax.custom_jvp
+def phase(angle):
+    return jnp.exp(1j * angle)
+
+
+phase.defjvps(lambda tangent, _, angle: 1j * phase(angle) * tangent)
+
+TO_COMPLEX = {
+    "product": lambda p, h, x: jax.lax.complex(h, x) @ jax.lax.complex(p["u"], p["w"]),
+    "conversion": lambda p, h, x: (h @ p["u"] + x).astype(jnp.result_type(h, 1j)),
+    "transform": lambda p, h, x: jnp.fft.rfft(jnp.concatenate([h, x[:, 1:]], -1)) / 4,
+    "call": lambda p, h, x: phase(h @ p["u"] + x),
+}
+
+
+@may_fall_back
+@pytest.mark.parametrize("name", TO_COMPLEX)
+def test_complex_values_beside_bfloat16_ones_have_gradients(name, implementation):
+    @recurrence
+    def step(p, h, x):
+        z = TO_COMPLEX[name](p, h, x)
+        return tanh((z * z).real) * (h > -0.5).astype(jnp.bfloat16).astype(h.dtype)
+
+    compare(call_of(step), implementation)
 
 
 @recurrence

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import subjaxprs
 from jaxtyping import PyTree
 
+from jaxrnn.backends.xla._saving import saves_all_but_bfloat16
 from jaxrnn.compiler._body import Body
 from jaxrnn.compiler._step import Step
 
@@ -36,7 +37,7 @@ def _scan_widened(step: Callable[..., Any], carry: PyTree, xs: PyTree, **options
         outputs[:] = [jax.tree.map(jax.typeof, ys)]
         return carry, _widen(ys)
 
-    saving = jax.checkpoint(wide_step, prevent_cse=False, policy=_is_wide_result)
+    saving = jax.checkpoint(wide_step, prevent_cse=False, policy=saves_all_but_bfloat16)
     carry, ys = jax.lax.scan(saving, carry, _widen(xs), **options)
     return carry, _narrow(ys, outputs[0])
 
@@ -49,12 +50,6 @@ def _holds_bfloat16(jaxpr: Any) -> bool:
     variables = [*jaxpr.invars, *(v for equation in jaxpr.eqns for v in equation.outvars)]
     own = any(_is_bfloat16(variable.aval) for variable in variables)
     return own or any(map(_holds_bfloat16, subjaxprs(jaxpr)))
-
-
-def _is_wide_result(_: Any, *operands: Any, **params: Any) -> bool:
-    named = (params.get(name) for name in ("new_dtype", "preferred_element_type", "dtype"))
-    result = next((dtype for dtype in named if dtype is not None), None)
-    return not any(map(_is_bfloat16, operands)) if result is None else result != jnp.bfloat16
 
 
 def _widen(tree: PyTree) -> PyTree:

@@ -11,6 +11,7 @@ from jaxtyping import Array, PyTree
 from jaxrnn.backends._derivatives import graft
 from jaxrnn.backends._loop import Loop, Outcome
 from jaxrnn.backends._padding import Guard, clear_idle_nans, fill_padding, zero_skipped
+from jaxrnn.backends.xla._saving import saves_products
 from jaxrnn.backends.xla._walk import walk
 from jaxrnn.compiler._graph import Value
 from jaxrnn.compiler._stages import Stages
@@ -38,14 +39,6 @@ def compute_once(step: Step, values: Sequence[Value], loop: Loop) -> dict[Value,
 def over_time(function: Callable[..., Any], loop: Loop, stacked: PyTree) -> PyTree:
     """Maps ``function(stacked, real)`` over the first axis, which is time."""
     return jax.vmap(function, axis_size=loop.time)(stacked, loop.time_first(loop.real_steps()))
-
-
-def _is_real_product(primitive: Any, *avals: Any, **params: Any) -> bool:
-    """Says what a checkpointed step saves. JAX 0.10 fails when told to save a complex product."""
-    if not jax.checkpoint_policies.dots_saveable(primitive, *avals, **params):
-        return False
-    dtypes = [params.get("preferred_element_type") or float, *(aval.dtype for aval in avals)]
-    return not any(jnp.issubdtype(dtype, jnp.complexfloating) for dtype in dtypes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +78,7 @@ class Staged:
             return new, (kept if self.hoists else self._finish(kept, real), seen)
 
         if step.recomputes or self.recomputes:
-            policy = None if step.recomputes else _is_real_product
+            policy = None if step.recomputes else saves_products
             advance = jax.checkpoint(advance, prevent_cse=False, policy=policy)
         xs = jax.tree.leaves(loop.xs)
         if not self.hoists:
