@@ -284,6 +284,10 @@ def _jit(call, function):
     return quick_jit(function, **options)
 
 
+class UnsteadyError(AssertionError):
+    """The reference amplifies rounding too much to be compared with, for every argument tried."""
+
+
 class Expected(NamedTuple):
     arguments: dict  # the call's own, unless they were moved away from a tie
     result: Any
@@ -334,7 +338,7 @@ def expect(call):
             if not call.avoid_ties or _is_steady(solve, widen(arguments), answer):
                 return Expected(arguments, *answer)
             arguments = _shifted(arguments, 0.95, 0.02, attempt)
-    raise AssertionError("The reference is too sensitive to rounding to be compared with.")
+    raise UnsteadyError("The reference is too sensitive to rounding to be compared with.")
 
 
 def _spoil(flags, leaf):

@@ -47,6 +47,13 @@ def dense(call):
 def test_random_step(seed, variant):
     step = make(seed)
     print(step)  # pytest shows it for a failure
+    try:
+        check(step, seed, variant)
+    except reference.UnsteadyError as error:  # a few seeds in a thousand, none of the default ones
+        pytest.skip(str(error))
+
+
+def check(step, seed, variant):
     # The kernel declines a loop that holds both half-precision and 64-bit arrays.
     kernel = None if step.call.dtype == "float64" and "float16" in step.source else "cpu"
     if variant == "accelerator":
