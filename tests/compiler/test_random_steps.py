@@ -49,7 +49,7 @@ def test_random_step(seed, variant):
     print(step)  # pytest shows it for a failure
     try:
         check(step, seed, variant)
-    except reference.UnsteadyError as error:  # a few seeds in a thousand, none of the default ones
+    except reference.UnsteadyError as error:  # about one seed in a thousand
         pytest.skip(str(error))
 
 
